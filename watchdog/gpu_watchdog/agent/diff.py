@@ -143,6 +143,7 @@ class NodeDiff:
             "checks": {
                 name: name in self.checked for name, each in self._settings.checks.items() if not each.on_request
             },
+            "remedies": self._settings.remedies.allowed,
             "recent": list(self.state.recent.values()) if isinstance(data, AgentRestated) else None,
         }
         for brief in (False, True):

@@ -7,19 +7,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from gpu_watchdog.config.remediation import Argv, Remedies
 from gpu_watchdog.config.section import Section, mistake
 from gpu_watchdog.model.events.base import NodeName
 from gpu_watchdog.model.snapshot import Sensor
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import PositiveDuration
-
-
-def _argv(argv: list[str]) -> list[str]:
-    if not argv or not argv[0]:
-        raise ValueError("needs a program to run, such as [/usr/bin/dcgmi, diag, -r, 1]")
-    if any("\0" in word for word in argv):
-        raise ValueError("cannot hold a NUL character")
-    return argv
 
 
 def _one_node(name: str) -> str:
@@ -31,7 +24,7 @@ def _one_node(name: str) -> str:
 
 
 class CheckSettings(Section):
-    argv: Annotated[list[str], AfterValidator(_argv)]
+    argv: Argv
     interval: PositiveDuration = 60.0
     timeout: PositiveDuration = 30.0
     on_request: bool = False
@@ -85,6 +78,7 @@ class AgentSettings(Section):
     temperatures: dict[str, SensorThresholds] = Field(default_factory=dict)
     resources: dict[str, Short] = Field(default_factory=dict)
     checks: dict[Short, CheckSettings] = Field(default_factory=dict, max_length=64)
+    remedies: Remedies = Field(default_factory=Remedies)
 
     def thresholds(self, sku: str | None, sensor: Sensor) -> Thresholds | None:
         key = _closest(self.temperatures, sku or "")

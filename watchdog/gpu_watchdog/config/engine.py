@@ -6,7 +6,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from gpu_watchdog.config.problems import unknown
 from gpu_watchdog.config.receivers import AnyReceiver, OwnerSettings, ReceiverSettings
+from gpu_watchdog.config.remediation import RemediationSettings, Run
 from gpu_watchdog.config.schedulers import AnyScheduler, CommandSettings
 from gpu_watchdog.config.section import OneOrMore, Section, mistake
 from gpu_watchdog.model.text import PositiveDuration
@@ -43,6 +45,7 @@ class EngineSettings(Section):
     receivers: dict[str, AnyReceiver] = Field(default_factory=dict)
     owners: OwnerSettings | None = None
     commands: dict[str, CommandSettings] = Field(default_factory=dict)
+    remediation: RemediationSettings | None = None
     reconcile_interval: PositiveDuration = 30.0
     silent_after: PositiveDuration = 60.0
     forget_after: PositiveDuration = 7 * 86_400.0
@@ -52,6 +55,14 @@ class EngineSettings(Section):
     def _owner_is_reserved(self) -> Self:
         if OWNER in self.receivers:
             raise mistake(f'the receiver name "{OWNER}" is reserved; see engine.owners', "receivers", OWNER)
+        return self
+
+    @model_validator(mode="after")
+    def _steps_name_commands(self) -> Self:
+        for number, step in enumerate(self.remediation.steps if self.remediation else ()):
+            if isinstance(step, Run) and step.run not in self.commands:
+                problem = unknown("command", step.run, self.commands, " (see engine.commands)")
+                raise mistake(problem, "remediation", "steps", number)
         return self
 
     @property

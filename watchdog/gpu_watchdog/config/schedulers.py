@@ -30,9 +30,15 @@ class NodeNames(Section):
 class SchedulerSettings(Section):
     connects_with: ClassVar[str]
     """What to check if the scheduler cannot be reached."""
+    reboots: ClassVar[bool] = False
+    """Whether a reboot goes through the scheduler, and not through the node's agent."""
 
     kind: str
     node_names: NodeNames = NodeNames()
+
+    @property
+    def requeues(self) -> bool:
+        return False
 
     def open(self, fleet: str) -> Scheduler:
         """Checks local files and programs, raising ConfigError, but contacts no server.

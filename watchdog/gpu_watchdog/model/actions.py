@@ -5,7 +5,7 @@ Each call is one attempt. Retries, pacing, grouping, the budget and `dry_run` ar
 
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, Protocol, Self
 
@@ -13,6 +13,7 @@ from pydantic import AwareDatetime, BaseModel, Field
 
 from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.events.base import Blame, Severity
+from gpu_watchdog.model.remedies import GpuWork
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 from gpu_watchdog.model.text import one_line
 
@@ -53,6 +54,9 @@ class Notification(BaseModel):
     owners: list[Owner] = []
     blame: Blame = "unknown"
     jobs: list[str] = Field([], description="In a message to an owner: which of their jobs were on the GPU")
+    requeued: list[str] = Field([], description="Those of `jobs` that the watchdog has requeued")
+    needs_person: bool = Field(False, description="The watchdog has tried to mend the node, and given up")
+    cards: list[str] = Field([], description="With `needs_person`: the record of each faulty GPU, for its return")
     fault: str | None = Field(
         None, description="The id of the fault or outbreak. None for an incident that spans nodes"
     )
@@ -108,6 +112,8 @@ class Job:
 
     name: str
     owner: str
+    id: str | None = field(default=None, compare=False)
+    """As in `Owner.slurm_job`."""
 
 
 class Scheduler(Protocol):
@@ -133,13 +139,44 @@ class Scheduler(Protocol):
         Changes nothing if someone else has it out (`foreign`), or if a person undid this very `cordon_id` (`lifted`).
         """
 
-    async def release(self, node: str, held: bool = False) -> Literal["free", "foreign"]:
-        """Undo our cordon and remove our marks, and nothing else. A node that no longer exists is `free`."""
+    async def release(self, node: str, held: bool = False, rebooted: bool = False) -> Literal["free", "foreign"]:
+        """Undo our cordon and `stop_clients`, and nothing else. A node that no longer exists is `free`.
+
+        If we have `rebooted` the node, what the scheduler itself did to it for that reboot is ours to undo too.
+        """
 
     async def drain(self, node: str, scope: DrainScope) -> list[str] | None:
         """Ask the work on a node that we hold to leave. Returns what is still there, such as `job 12 of ada`.
 
         None if the cordon is no longer ours.
+        """
+
+    async def drain_gpus(self, node: str, work: GpuWork) -> list[str] | None:
+        """As `drain`, but only the jobs that are on these GPUs are asked to leave, or waited for."""
+
+    async def stop_clients(self, node: str) -> list[str] | None:
+        """Have the cluster's own programs that hold the GPUs leave the node, for a reset. Returns as `drain` does.
+
+        How to undo it is recorded in the scheduler, in the same write.
+        """
+
+    async def restart_clients(self, node: str) -> None:
+        """Undo `stop_clients`, whoever has the node by now. A node that no longer exists needs nothing."""
+
+    async def with_clients_stopped(self) -> list[str]:
+        """The nodes on which `stop_clients` is still to be undone."""
+
+    async def reboot(self, node: str) -> bool:
+        """Reboot a drained node, keeping our cordon. False if that is no longer ours. Only if the settings `reboots`.
+
+        It is never repeated. An error is `permanent` only if the reboot is sure not to happen.
+        """
+
+    async def requeue(self, node: str, job: str, running: bool) -> bool | None:
+        """Requeue a job that has failed on this node, or with `running` one that still runs there too.
+
+        True if it is requeued, now or before; False if it will not be; None while it has yet to end. `job` is as in
+        `Owner.slurm_job`. Only if the settings `requeues`.
         """
 
     async def jobs(self, node: str, owners: Sequence[Owner]) -> list[Job]:

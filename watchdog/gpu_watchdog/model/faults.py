@@ -13,6 +13,7 @@ from typing import get_args
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.model.events.base import SEVERITIES, Blame, Need, Role, Severity
+from gpu_watchdog.model.remedies import Attempt
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 
 TOGETHER = 300.0
@@ -91,6 +92,8 @@ class Fault(BaseModel):
     waves: list[str] = Field([], description="Each is a kind that its cause has had, and the first fault of that kind")
     quiet: float = Field(0, description="It has come back, so it must stay away for this long to be over")
     hardware: Hardware | None = None
+    attempts: list[Attempt] = Field([], description="The remedies that were carried out")
+    mending: bool = Field(False, description="The watchdog is mending it, or has, so it needs no page")
 
     @property
     def cause(self) -> Symptom:
@@ -224,6 +227,8 @@ class FaultRecord(BaseModel):
     cards: list[str] = Field([], description="The UUIDs, or else the slots, of the GPUs that had its cause")
     sku: str | None = Field(None, description="Of the GPU that had its cause")
     hardware: Hardware | None = None
+    tried: list[str] = Field([], description="The steps of the ladder that were carried out")
+    cured_by: str | None = Field(None, description="The last of them, if it was verified and the fault stayed away")
 
 
 def record_of(fault: Fault) -> FaultRecord | None:
@@ -238,6 +243,7 @@ def record_of(fault: Fault) -> FaultRecord | None:
     out = [each for each in fault.symptoms if each.takes_node_out]
     counted = out or [each for each in fault.symptoms if each.is_failure] or fault.symptoms
     ends = [each.ended for each in counted if each.ended is not None]
+    is_over, last = len(ends) == len(counted), next(reversed(fault.attempts), None)
     gpus = (each.gpu for each in counted if each.gpu and (each is cause or each.role not in _EFFECTS))
     return FaultRecord(
         id=fault.id,
@@ -250,8 +256,10 @@ def record_of(fault: Fault) -> FaultRecord | None:
         one_off=all(each.one_off for each in counted),
         overruled=any(each.overruled for each in counted),
         start=min(each.opened for each in counted),
-        end=max(ends) if len(ends) == len(counted) else None,
+        end=max(ends) if is_over else None,
         cards=list({gpu.pci or gpu.uuid: name[:200] for gpu in gpus if (name := gpu.uuid or gpu.pci)}.values()),
         sku=cause.gpu.sku[:200] if cause.gpu and cause.gpu.sku else None,
         hardware=fault.hardware,
+        tried=[each.step for each in fault.attempts],
+        cured_by=last.step if last and last.outcome == "verified" and is_over else None,
     )

@@ -41,6 +41,9 @@ class Heartbeat(BaseModel):
 class Task(BaseModel):
     kind: str
     name: str
+    gpus: list[str] = Field([], description="The UUIDs of the GPUs that it is about. If none, it is about them all")
+    sender: str | None = Field(None, description="A remedy is only for this agent and boot, as in the heartbeat")
+    expires: float | None = Field(None, description="A remedy does not start after this Unix time")
 
 
 class Excuse(BaseModel):
@@ -56,14 +59,14 @@ class Requests(BaseModel):
 
     format: int = 1
     checks: dict[str, str] = Field({}, description="The check's name for each request id")
-    tasks: dict[str, Task] = Field({}, description="Tasks of any other kind, by request id")
+    tasks: dict[str, Task] = Field({}, description="Those that need more than a check's name, by request id")
     restate: str | None = Field(None, description="The id of a request for `agent.restated`")
     excused: dict[str, Excuse] = Field({}, description="For `check`, by each fault's key")
 
     @classmethod
     def of(cls, tasks: dict[str, Task], excused: dict[str, Excuse]) -> Self:
         checks = {request: task.name for request, task in tasks.items() if task.kind == "check"}
-        others = {request: task for request, task in tasks.items() if request not in checks}
+        others = {request: task for request, task in tasks.items() if request not in checks or task.gpus}
         return cls(checks=checks, tasks=others, excused=excused)
 
     def all_tasks(self) -> dict[str, Task]:

@@ -9,6 +9,7 @@ from gpu_watchdog.model.events.base import Event, Need, Severity
 from gpu_watchdog.model.events.catalog import cleared_by
 from gpu_watchdog.model.faults import Fault, FaultRecord
 from gpu_watchdog.model.records import Excuse
+from gpu_watchdog.model.remedies import Attempt, GpuWork, Remedy, Request
 
 SILENT = "silent"
 """The key of the condition that `node.silent` and `node.unwatched` raise."""
@@ -17,6 +18,8 @@ SET_ASIDE = "set aside "
 """With the name of a rule that is too slow, the key of a memo."""
 HOLD = "operator hold"
 """Stands for the rule in the incident that `hold` opens. No rule's name has a space."""
+BY_HAND = "operator remedy"
+"""The same for `remediate`, on a node that has no fault."""
 T = TypeVar("T", bound=BaseModel)
 
 
@@ -38,6 +41,7 @@ class Policy(BaseModel, frozen=True):
     until: tuple[str, ...] = Field((), description="Events to wait for, besides the clearing of the condition")
     probation: float = 0
     check: str | None = None
+    remedy: Remedy | None = None
 
     @property
     def takes_node_out(self) -> bool:
@@ -123,7 +127,11 @@ Phase = Literal["waiting", "applying", "held", "releasing", "simulated", "reserv
 alone; `foreign` if someone else has the node out; `failed` if the scheduler does not know it."""
 
 
-Action = Literal["cordon", "release", "drain", "run", "check"]
+Action = Literal[
+    "cordon", "release", "requeue", "drain", "run", "check",
+    # Only the ladder takes these, and `run`.
+    "idle", "evict", "stop_clients", "reset_gpu", "reboot", "scheduler_reboot", "selftest",
+]  # fmt: skip
 
 
 Outcome = Literal["done", "failed", "cancelled", "dry_run"]
@@ -134,7 +142,7 @@ class Step(BaseModel):
 
     id: str = ""
     action: Action
-    target: str | None = Field(None, description="The drain's scope, or the name of the command or check")
+    target: str | None = Field(None, description="The drain's scope, the job, or the name of the command or check")
     match: Match | None = Field(None, description="What it is for; None if that is the node's cordon")
     incident: str | None = None
     deadline: float | None = Field(None, description="None once it has passed, and that has been reported")
@@ -146,6 +154,42 @@ class Step(BaseModel):
     def request(self) -> str:
         """A node answers each id once."""
         return f"{self.id}+{self.repeats}" if self.repeats else self.id
+
+
+LadderStage = Literal["waiting", "drain", "act", "boot", "verify", "probation", "exhausted", "simulated"]
+"""A rung goes from `drain` to `verify`; only a reboot or a command has `boot`. A dry run goes to `simulated`."""
+
+
+class Ladder(BaseModel):
+    """The remediation of one node. It lasts until no incident takes the node out."""
+
+    stage: LadderStage = "waiting"
+    since: float = Field(description="When it entered the stage")
+    due: float = Field(description="The stage's deadline")
+    attempts: list[Attempt] = Field([], description="During a rung, that is the last")
+    step: Step | None = None
+    withdrawn: bool = Field(False, description="The step is not to be sent any more, and may have been carried out")
+    waits_for: str | None = Field(None, description="What holds the stage up. Once `exhausted`, why it gave up")
+    request: Request | None = None
+    faults: list[str] = []
+    cordon: str | None = Field(None, description="The id of the cordon under which the rung began")
+    sender: str | None = Field(None, description="The agent and boot that the step was sent to")
+    work: GpuWork = GpuWork()
+    to_do: list[Action] = Field([], description="What is left of the drain")
+    empty: bool = Field(False, description="The whole node has been drained under this cordon")
+    tested: bool = Field(False, description="This rung's self-test has passed, or was skipped")
+    unproven: bool = Field(False, description="The latest check did not pass, whatever the incidents say")
+    overdue: bool = Field(False, description="It has waited for so long that a person is to be paged")
+
+    @property
+    def is_busy(self) -> bool:
+        """It counts towards `at_once`."""
+        return self.stage in ("drain", "act", "boot", "verify")
+
+    @property
+    def keeps_incidents(self) -> bool:
+        """They must not end before the node is verified."""
+        return self.stage in ("act", "boot", "verify") or self.unproven
 
 
 class Cordon(BaseModel):
@@ -164,6 +208,7 @@ class Cordon(BaseModel):
     taken_over: bool = Field(False, description="It was someone else's, or undone, when the scheduler was last asked")
     in_doubt: bool = Field(False, description="The scheduler must be asked again before the next command starts")
     announced: bool = Field(False, description="`node.cordoned` has been published")
+    rebooted: bool = Field(False, description="The ladder has rebooted the node, or run a command that may have")
     drain: DrainScope | None = None
     error: str | None = None
     retry_at: float | None = None
@@ -196,6 +241,9 @@ class NodeState(BaseModel):
     matches: list[Match] = []
     cordon: Cordon | None = None
     steps: dict[str, Step] = Field({}, description="By what each is for, such as `drain gpu`")
+    remedies: list[str] | None = Field(None, description="The steps that its agent allows, once that has said")
+    ladder: Ladder | None = None
+    clients_stopped: bool = Field(False, description="The scheduler's `stop_clients` may be still to undo")
     cordons: list[float] = Field([], description="When it was taken out of service, or would have been: the last 20")
     ending: str = Field("", description="Why its latest incident ended")
     overridden: bool = Field(False, description="Its latest cordon was overridden, and no fault has come since")
@@ -237,8 +285,16 @@ class NodeState(BaseModel):
         """False while a fault may be unknown to the engine, or the good news may be another machine's."""
         return len(self.senders) < 2 and not self.over_limit and not any(each.missed for each in self.senders.values())
 
+    @property
+    def served(self) -> list[Match]:
+        """The matches that wait only for a sign of the agent."""
+        return [] if self.ladder and self.ladder.keeps_incidents else [each for each in self.matches if each.is_served]
+
     def under_way(self, *actions: Action) -> dict[str, Step]:
-        return {key: step for key, step in self.steps.items() if step.outcome is None and step.action in actions}
+        """With the ladder's step, whose key is its id."""
+        rung = self.ladder.step if self.ladder and not self.ladder.withdrawn else None
+        steps = self.steps | {rung.id: rung} if rung else self.steps
+        return {key: step for key, step in steps.items() if step.outcome is None and step.action in actions}
 
 
 class Silence(BaseModel):
@@ -271,6 +327,7 @@ class Told(BaseModel):
     need: Need = "none"
     service: str | None = Field(None, description="What had become of the node's cordon")
     one_off: bool = False
+    remedy: str | None = Field(None, description="How far the ladder had come")
     nodes: int = Field(1, description="In an outbreak: how many had it")
     most: int = Field(1, description="In an outbreak: how many have had it at once")
     latest: float = Field(0, description="In an outbreak: when the last node joined it, or began to fail")

@@ -209,6 +209,7 @@ class Levels(BaseModel):
     )
     cards: dict[str, str] | None = Field(None, description="The UUID of each GPU just read, by its slot")
     checks: dict[str, bool] | None = Field(None, description="For each scheduled check, whether it has had a result")
+    remedies: list[str] | None = Field(None, max_length=70, description="The steps that `agent.remedies` allows")
     recent: list[PastEvent] | None = Field(
         None, description="In `agent.restated`: the latest of each kind of one-off event in this boot, oldest first"
     )

@@ -3,7 +3,18 @@
 from pydantic import ValidationError
 
 from gpu_watchdog import signals
-from gpu_watchdog.model.events import census, checks, commands, decisions, devices, lifecycle, logged, machines, storage
+from gpu_watchdog.model.events import (
+    census,
+    checks,
+    commands,
+    decisions,
+    devices,
+    lifecycle,
+    logged,
+    machines,
+    remedies,
+    storage,
+)
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.snapshot import Gpu
 from gpu_watchdog.model.subjects import Channel
@@ -22,6 +33,7 @@ CATALOG: dict[str, type[EventData]] = {
         decisions,
         machines,
         census,
+        remedies,
         commands,
     )
     for model in vars(module).values()

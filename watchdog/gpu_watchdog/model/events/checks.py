@@ -62,7 +62,13 @@ class CheckCompleted(EventData):
     name: str
     request: str = Field(description="The id of the engine's request")
     passed: bool
+    status: Literal["ok", "skipped", "warning", "critical", "unknown"] | None = Field(
+        None, description="`unknown` if it could not run. Only the self-test is ever `skipped`, which counts as passed"
+    )
     output: str = ""
 
     def summary(self) -> str:
+        if self.status in ("skipped", "unknown"):
+            verb = "skipped" if self.status == "skipped" else "could not run"
+            return f"{verb} the requested check {self.name}: {self.output}"
         return f"{'passed' if self.passed else 'failed'} the requested check {self.name}"

@@ -3,6 +3,7 @@
 from pydantic import AwareDatetime, Field
 
 from gpu_watchdog.model.events.base import EventData, Sign
+from gpu_watchdog.model.snapshot import Gpu
 
 
 class _Command(EventData):
@@ -40,6 +41,18 @@ class ForgetRequested(_Command):
 
     def summary(self) -> str:
         return f"forgotten by {self.by}" + (f": {self.reason}" if self.reason else "")
+
+
+class RemediationRequested(_Command):
+    """Start the ladder on this node. For the node `_fleet`: let remedies start again, after they were stopped."""
+
+    type = "remediation.requested"
+    shows = Sign("remedy by hand")
+    step: str | None = Field(None, description="Where to start. By default, at the remedy of the node's faults")
+    gpus: list[Gpu] = Field([], max_length=64, description="Those to reset. By default, those that have a fault")
+
+    def summary(self) -> str:
+        return f"remedy asked for by {self.by}" + (f": {self.reason}" if self.reason else "")
 
 
 class SilenceAdded(_Command):

@@ -10,11 +10,16 @@ from gpu_watchdog.schedulers import Resource
 
 class Settings(SchedulerSettings):
     connects_with = "slurm_conf and munge"
+    reboots = True
 
     kind: Literal["slurm"]
     scontrol: Path = Path("scontrol")
     slurm_conf: Path | None = None
     requeue: bool = False
+
+    @property
+    def requeues(self) -> bool:
+        return self.requeue
 
     def open(self, fleet: str) -> Scheduler:
         from gpu_watchdog.schedulers.slurm.scheduler import Slurm
