@@ -12,16 +12,33 @@ from typing import Any
 
 
 class CudaError(Exception):
-    pass
+    def __init__(self, function: str, name: str, code: int) -> None:
+        super().__init__(f"{function}: {name} ({code})")
+        self.code = code
 
 
-def devices(library: CDLL) -> list[dict[str, Any]]:
-    def call(function: str, *arguments: object) -> None:
-        if code := getattr(library, function)(*arguments):
+class Cuda:
+    """The driver's library. Loading raises OSError if there is none."""
+
+    def __init__(self) -> None:
+        self.library = CDLL("libcuda.so.1")
+
+    def __call__(self, function: str, *arguments: object) -> None:
+        """A plain integer is passed as a C int, so give sizes, pointers and handles their ctypes type."""
+        if code := getattr(self.library, function)(*arguments):
             name = c_char_p()
-            library.cuGetErrorName(code, byref(name))
-            raise CudaError(f"{function}: {(name.value or b'error').decode(errors='replace')} ({code})")
+            self.library.cuGetErrorName(code, byref(name))
+            raise CudaError(function, (name.value or b"error").decode(errors="replace"), code)
 
+
+def hold_locks() -> None:
+    """Hold the files named on the command line shared, until the process ends."""
+    for lock in sys.argv[1:]:
+        fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+
+
+def devices(call: Cuda) -> list[dict[str, Any]]:
+    """Start CUDA, and list its devices by ordinal."""
     count, device, memory, address = c_int(), c_int(), c_size_t(), create_string_buffer(32)
     call("cuInit", 0)
     call("cuDeviceGetCount", byref(count))
@@ -36,14 +53,13 @@ def devices(library: CDLL) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    for lock in sys.argv[1:]:
-        fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+    hold_locks()
     # The question is what a job with the whole node would see.
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
         os.environ.pop(name, None)
     view: dict[str, Any]
     try:
-        view = {"devices": devices(CDLL("libcuda.so.1"))}
+        view = {"devices": devices(Cuda())}
     except OSError:
         view = {}
     except CudaError as error:
