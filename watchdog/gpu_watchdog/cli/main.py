@@ -15,7 +15,7 @@ from gpu_watchdog.logs import configure_logging
 _COMMANDS = {
     "Watch": {"demo": "web", "run": "daemons", "agent": "daemons", "engine": "daemons"},
     "Ask": {"gpus": "gpus", "wait": "gpus"}
-    | {name: name for name in ("status", "events", "explain", "report", "check", "web")},
+    | {name: name for name in ("status", "events", "explain", "report", "check", "selftest", "web")},
     "Operate": {name: name for name in ("doctor", "drill", "pause", "rules")}
     | dict.fromkeys(("release", "hold", "forget", "silence"), "operate")
     | {"nats-config": "nats_config"},
@@ -64,10 +64,10 @@ def main() -> None:
         print(error, file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)
     except SystemExit as end:
-        # The parser ends a mistake in usage with 2, which from `check` would drain a node.
-        if asked != "check" or not end.code or isinstance(end, Verdict):
+        # The parser ends a mistake in usage with 2, which from these two would drain a node.
+        if asked not in ("check", "selftest") or not end.code or isinstance(end, Verdict):
             raise
-        print("GPU UNKNOWN: the check was interrupted or wrongly called; see gpu-watchdog check --help")
+        print(f"GPU UNKNOWN: the {asked} was interrupted or wrongly called; see gpu-watchdog {asked} --help")
         sys.exit(3)
 
 

@@ -76,14 +76,14 @@ class Supervisor:
 
     async def run(self, expected_width: int | None) -> Result:
         try:
-            idle, self._findings = choose(await self._poll(), self._names)
+            idle, self._findings = choose(await self._poll(), self._names, bool(self._names))
             self._gpus = [Measured(each) for each in idle]
             await self._test_each()
             if len(passed := [each for each in self._gpus if each.tested_bytes]) > 1:
                 await self._test_peers(passed)
             if self._gpus and any(each.status == "unknown" for each in self._findings):
                 # CUDA has no error of its own for a GPU that falls off the bus.
-                after = choose(await self._poll(), [each.reading.slot for each in self._gpus])[1]
+                _, after = await self._choose_again(self._gpus)
                 self._findings += [each for each in after if each.status == "critical"]
         except TimeoutError:
             self._findings.append(Finding("unknown", f"the test did not finish in {format_duration(self._timeout)}"))
@@ -94,14 +94,13 @@ class Supervisor:
     async def _test_each(self) -> None:
         async with self._children([[gpu] for gpu in self._gpus]) as children:
             await self._start(children)
+            idle = await self._still_idle([child.gpus[0] for child in children if not child.failure])
+            children = [child for child in children if child.gpus[0] in idle]
             # One at a time, since GPUs share links to the host.
-            for child in await self._still_idle(children):
+            for child in children:
                 if rates := await self._step(child, "host", child.gpus):
                     child.gpus[0].to_gpu, child.gpus[0].from_gpu = rates
-            async with asyncio.TaskGroup() as group:
-                for child in children:
-                    if child.gpus[0].to_gpu:
-                        group.create_task(self._test_memory(child))
+            await asyncio.gather(*(self._test_memory(child) for child in children if not child.failure))
 
     async def _start(self, children: Sequence[Child]) -> None:
         seconds = self._seconds("start")
@@ -112,17 +111,20 @@ class Supervisor:
                 answer = {"failure": "hardware", "detail": "the driver lists this GPU, but CUDA does not"}
             self._record(child, "start", child.gpus if len(child.gpus) == 1 else (), answer)
 
-    async def _still_idle(self, children: Sequence[Child]) -> list[Child]:
-        """Starting CUDA takes seconds, so look for jobs again just before the first context."""
-        if not (started := [child for child in children if not child.failure]):
+    async def _still_idle(self, gpus: Sequence[Measured], polls: int = 1) -> list[Measured]:
+        """Starting CUDA takes seconds, so this looks for jobs again just before the first context."""
+        if not gpus:
             return []
-        idle, self._findings = self._choose_again(await self._poll())
-        return [child for child in started if child.gpus[0].reading.gpu.uuid in idle]
+        idle, findings = await self._choose_again(gpus)
+        if findings and polls > 1:
+            await asyncio.sleep(0.1)
+            return await self._still_idle(gpus, polls - 1)
+        self._findings += findings
+        return idle
 
-    def _choose_again(self, snapshot: Snapshot) -> tuple[set[str | None], list[Finding]]:
-        idle, findings = choose(snapshot, self._names)
-        uuids = {each.gpu.uuid for each in idle}
-        return uuids, [*self._findings, *findings]
+    async def _choose_again(self, gpus: Sequence[Measured]) -> tuple[list[Measured], list[Finding]]:
+        idle, findings = choose(await self._poll(), [each.reading.slot for each in gpus], bool(self._names))
+        return [gpu for gpu in gpus if any(each.slot == gpu.reading.slot for each in idle)], findings
 
     async def _test_memory(self, child: Child) -> None:
         [gpu] = child.gpus
@@ -149,22 +151,18 @@ class Supervisor:
                         gpu.width, gpu.max_width = device.width, device.max_width
 
     async def _test_peers(self, gpus: list[Measured]) -> None:
-        for _ in range(_POLLS_TO_CLEAR):
-            idle, findings = choose(await self._poll(), [each.reading.slot for each in gpus])
-            if not findings:
-                break
-            await asyncio.sleep(0.1)
-        self._findings += findings
-        gpus = [each for each in gpus if each.reading.slot in {reading.slot for reading in idle}]
-        async with self._children([gpus] if len(gpus) > 1 else []) as children:
-            await self._start(children)
-            for child in children:
-                for source, target in permutations(gpus, 2):
-                    if not child.failure and (rate := await self._step(child, "peer", [source, target])):
-                        source.to_peers[target.reading.slot] = rate
+        if len(gpus := await self._still_idle(gpus, _POLLS_TO_CLEAR)) < 2:
+            return
+        async with self._children([gpus]) as [child]:
+            await self._start([child])
+            for source, target in permutations(await self._still_idle(gpus), 2):
+                if not child.failure and (rate := await self._step(child, "peer", [source, target])):
+                    source.to_peers[target.reading.slot] = rate
 
     async def _poll(self) -> Snapshot:
-        async with asyncio.timeout(self._deadline - time.monotonic()):
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise TimeoutError
+        async with asyncio.timeout(left):
             self._snapshot = await self._read()
         return self._snapshot
 

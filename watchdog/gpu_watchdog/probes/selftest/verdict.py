@@ -14,7 +14,7 @@ SLOW_HOST = 1 / 5
 SLOW_PEER = 1 / 3
 # An idle GPU shows less than this in use. More is a job, even if it is hidden from us in another container.
 _IDLE_BYTES = 2 * 2**30
-_WORST_FIRST: tuple[Status, ...] = ("critical", "warning", "unknown", "skipped")
+_WORST_FIRST: tuple[Status, ...] = ("critical", "unknown", "warning", "skipped")
 _UNTESTABLE = {"mig": "it is in MIG mode", "prohibited": "its compute mode is prohibited"}
 
 
@@ -48,8 +48,8 @@ def short_name(gpu: Gpu) -> str:
     return gpu.model_copy(update={"sku": None}).label()
 
 
-def choose(snapshot: Snapshot, names: Collection[str]) -> tuple[list[GpuReading], list[Finding]]:
-    """The GPUs to test, and why each other that was wanted is left out."""
+def choose(snapshot: Snapshot, names: Collection[str], need_all: bool) -> tuple[list[GpuReading], list[Finding]]:
+    """The GPUs to test, and why each other that was wanted is left out. No `names` means all."""
     wanted = [each for each in snapshot.gpus if not names or any(_is_named(each.gpu, name) for name in names)]
     findings = [Finding("critical", f"lost: {each.lost}", (each.gpu,)) for each in wanted if each.lost]
     if snapshot.nameless and not names and not findings:
@@ -65,9 +65,9 @@ def choose(snapshot: Snapshot, names: Collection[str]) -> tuple[list[GpuReading]
         return [], findings or [Finding("unknown", "no GPU was found")]
     findings += [Finding("skipped", f"not tested: {why}", (each.gpu,)) for each in wanted if (why := _untestable(each))]
     testable = [each for each in wanted if not _untestable(each)]
-    idle = [each for each in testable if not why_busy(each)]
-    status: Status = "skipped" if idle and not names else "unknown"
-    findings += [Finding(status, f"not tested: {why}", (each.gpu,)) for each in testable if (why := why_busy(each))]
+    idle = [each for each in testable if not _busy(each)]
+    status: Status = "skipped" if idle and not need_all else "unknown"
+    findings += [Finding(status, f"not tested: {why}", (each.gpu,)) for each in testable if (why := _busy(each))]
     return idle, findings
 
 
@@ -89,7 +89,7 @@ def _untestable(reading: GpuReading) -> str | None:
     return _UNTESTABLE.get(reading.sharing or "")
 
 
-def why_busy(reading: GpuReading) -> str | None:
+def _busy(reading: GpuReading) -> str | None:
     if reading.owners is None:
         return "its processes cannot be listed"
     if job := next((owner for owner in reading.owners if not owner.graphics), None):
@@ -152,9 +152,8 @@ def best_peer_rate(gpu: Measured, gpus: Sequence[Measured]) -> float | None:
 
 
 def conclude(findings: Sequence[Finding], gpus: Sequence[Measured] = ()) -> Result:
-    findings = sorted(
-        dict((each.message, each) for each in findings).values(), key=lambda f: _WORST_FIRST.index(f.status)
-    )
+    distinct = {each.message: each for each in findings}.values()
+    findings = sorted(distinct, key=lambda each: (_WORST_FIRST.index(each.status), bool(each.gpus)))
     status = findings[0].status if findings else "ok"
     blamed = {gpu.pci for each in findings for gpu in each.gpus}
     passed = [each for each in gpus if each.tested_bytes and each.reading.gpu.pci not in blamed]
