@@ -5,7 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = [
+    "support.guard",
     "support.core",
+    "support.mending",
     "support.fleet",
     "support.nats",
     "support.commands",

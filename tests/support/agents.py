@@ -1,7 +1,9 @@
 """Runs the real agent inside the test's process, and reads what it put on the bus."""
 
 import asyncio
+import time
 from contextlib import aclosing, suppress
+from uuid import uuid4
 
 import pytest
 
@@ -9,7 +11,7 @@ from gpu_watchdog.agent.service import Agent
 from gpu_watchdog.bus.port import open_bus
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.model.events.wire import decode
-from gpu_watchdog.model.records import Heartbeat, Report
+from gpu_watchdog.model.records import Heartbeat, Report, Requests, Task
 from support.parts import eventually
 
 
@@ -81,6 +83,29 @@ class Node:
         events = (await published(self.bus))[self._read :]
         self._read += len(events)
         return events
+
+    async def task(self, kind, gpus=(), **fields):
+        """As the engine would write it for the running agent."""
+        heartbeat = Heartbeat.model_validate_json(
+            (await eventually(lambda: self.bus.get("heartbeats", "gpu-01"))).value
+        )
+        usual = {"name": kind, "sender": heartbeat.sender, "expires": time.time() + 600}
+        return Task(kind=kind, gpus=[getattr(gpu, "uuid", gpu) for gpu in gpus], **usual | fields)
+
+    async def request(self, tasks):
+        await self.bus.put("requests", "gpu-01", Requests.of(tasks, {}).model_dump_json().encode())
+
+    async def ask(self, kind, gpus=(), **fields):
+        """Make this the only request, and return its id."""
+        await self.request({(request := uuid4().hex): await self.task(kind, gpus, **fields)})
+        return request
+
+    async def answer(self, kind, gpus=(), **fields):
+        """Ask, and return the data of the answer."""
+        request = await self.ask(kind, gpus, **fields)
+        answer = (await self.until("check.completed" if kind == "check" else "task.completed"))[-1].data
+        assert answer["request"] == request
+        return answer
 
     async def report(self):
         record = await eventually(lambda: self.bus.get("reports", "gpu-01"))

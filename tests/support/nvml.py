@@ -6,18 +6,23 @@
     gpu.ecc(uncorrected=1)
     gpu.lose()
 
+With that environment, `nvidia-smi` on the PATH is `fake_nvml.smi`; see nvidia_smi.py and guard.py.
+
 The shapes follow NVIDIA's header and published figures; none was recorded from a real card.
 """
 
 import itertools
 import os
+import shutil
 import subprocess
+import threading
 import uuid
 from importlib.metadata import files
 from pathlib import Path
 
 import pytest
 
+from support.nvidia_smi import FakeSmi
 from support.parts import missing, program
 
 GIB = 2**30
@@ -147,6 +152,7 @@ class FakeNvml:
         self.gpus, self.events, self.old = [], [], False
         self.root, self.kernel_log, self._file = folder / "host", folder / "kern.log", folder / "nvml"
         self._libraries, self._node, self._writes = libraries, {"version": "580.65.06"}, itertools.count(1)
+        self.smi, self._writing = None, threading.Lock()
         (self.root / "proc/sys/kernel/random").mkdir(parents=True)
         self.kernel_log.touch()
         self._file.with_suffix(".log").touch()
@@ -162,6 +168,10 @@ class FakeNvml:
         return {"node": "gpu-01", "interval": "50ms", "heartbeat": "1s", **paths}
 
     @property
+    def error(self):
+        return self._node.get("error")
+
+    @property
     def looks(self):
         """How often the GPUs have been counted, which the agent does once in each look."""
         return len(self.calls("count"))
@@ -175,6 +185,9 @@ class FakeNvml:
         """The process behind each call of `init`, `count` or `shutdown`."""
         lines = self._file.with_suffix(".log").read_text().splitlines()
         return [int(line.split()[1]) for line in lines if line.startswith(name)]
+
+    def install_smi(self):
+        self.smi = FakeSmi(self, self._file.with_suffix(".smi"))
 
     def add(self, shape="h100", **values):
         number = len(self.gpus)
@@ -221,7 +234,14 @@ class FakeNvml:
         for file, text in (("comm", name), ("cgroup", f"0::{cgroup}"), ("status", f"Uid:\t{uid}\t{uid}")):
             (folder / file).write_text(f"{text}\n")
 
+    def end_process(self, pid):
+        shutil.rmtree(self.root / f"proc/{pid}")
+
     def write(self):
+        with self._writing:
+            self._write()
+
+    def _write(self):
         listed = [gpu for gpu in self.gpus if gpu.listed]
         node = self._node | {"count": len(listed), "event_count": len(self.events)}
         node |= {
@@ -237,6 +257,8 @@ class FakeNvml:
 
     def close(self):
         """The library ends any process that still calls it."""
+        if self.smi:
+            self.smi.close()
         self._file.unlink()
 
 
@@ -268,5 +290,6 @@ def nvml_libraries(tmp_path_factory):
 def fake_nvml(tmp_path, nvml_libraries):
     """A node with a driver and no GPUs yet. Set `.old` first for a driver with few symbols and no fields."""
     nvml = FakeNvml(tmp_path, nvml_libraries)
+    nvml.install_smi()
     yield nvml
     nvml.close()

@@ -30,6 +30,7 @@ class Recorder:
         self._reporting = False
 
     def boot(self, boot_id: str | None) -> None:
+        self.state.begun, self.state.persistence_off = None, []
         self._commit(self.diff.boot(boot_id, time.time()))
 
     def saw(self, snapshot: Snapshot, then: Iterable[EventData]) -> None:
@@ -50,6 +51,10 @@ class Recorder:
 
     def record(self, changes: Iterable[EventData]) -> None:
         self._commit(self.diff.record(changes, time.time()))
+
+    def save(self) -> bool:
+        """Store `state` now. Returns whether it is on disk."""
+        return self._store.save()
 
     def report(self) -> Report | None:
         return self._reporter.current(time.time()) if self._reporting else None

@@ -12,9 +12,13 @@ from gpu_watchdog.agent.pause import Pause
 from gpu_watchdog.agent.poller import Poller
 from gpu_watchdog.agent.publisher import Publisher
 from gpu_watchdog.agent.recorder import Recorder
-from gpu_watchdog.agent.requests import answer_requests
+from gpu_watchdog.agent.requests import Perform, Responder
 from gpu_watchdog.agent.store import Store
 from gpu_watchdog.agent.tasks.check import Checks
+from gpu_watchdog.agent.tasks.gpu_reset import GpuReset, SimulatedReset
+from gpu_watchdog.agent.tasks.idle import Idle
+from gpu_watchdog.agent.tasks.reboot import Reboot, SimulatedReboot
+from gpu_watchdog.agent.tasks.selftest import Selftest
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.model.events.lifecycle import AgentStopped
@@ -32,7 +36,8 @@ class Agent:
     def __init__(
         self, settings: Settings, bus: Bus, *, probe: Probe | None = None, progress: Callable[[], None] = lambda: None
     ) -> None:
-        """With a `probe`, nothing of the host is read."""
+        """With a `probe`, nothing of the host is read, and no task reaches its GPUs or reboots it."""
+        self._simulated = probe is not None
         self._settings, self._node, self._bus, self._progress = settings.agent, settings.agent.node, bus, progress
         self._store = Store(settings.state_dir)
         self._boot_id = None if probe else read_boot_id(settings.agent.host_root)
@@ -45,7 +50,7 @@ class Agent:
         self._recorder = Recorder(settings.agent, self._store, self._publisher)
         self._active = asyncio.Event()
         self._log = LogWatch(settings.agent, self._recorder, self._active)
-        self._checks = Checks(settings.agent, self._recorder, self._active)
+        self._checks = Checks(settings.agent, self._recorder)
 
     def report(self) -> Report | None:
         """As of the latest poll, which may be newer than the report on the bus. None before the first."""
@@ -62,6 +67,18 @@ class Agent:
         poller = Poller(
             self._settings, self._probe, self._pause, self._recorder, self._log, self._checks, self._active, self._tick
         )
+        idle = Idle(self._settings, poller, None if self._simulated else self._settings.host_root)
+        reset = (SimulatedReset if self._simulated else GpuReset)(self._settings, poller, idle)
+        reboot = (SimulatedReboot if self._simulated else Reboot)(self._settings, poller, idle)
+        selftest = Selftest(self._settings, poller, self._simulated)
+        tasks: dict[str, Perform] = {
+            "check": selftest.perform_check,
+            "selftest": selftest.perform,
+            "idle": idle.perform,
+            "reset_gpu": reset.perform,
+            "reboot": reboot.perform,
+        }
+        responder = Responder(self._node, self._bus, self._recorder, self._publisher.heartbeat_sent, tasks)
         try:
             if self._boot_id and self._boot_id != self._recorder.state.node.boot_id:
                 self._log.end_boot()
@@ -74,8 +91,8 @@ class Agent:
                 group.create_task(self._log.send_counts())
                 if isinstance(self._probe, HostProbe):
                     group.create_task(self._log.follow(self._boot_id))
-                tasks, sent = {"check": self._checks.perform}, self._publisher.heartbeat_sent
-                group.create_task(answer_requests(self._node, self._bus, self._recorder, sent, tasks))
+                group.create_task(responder.run())
+                group.create_task(reset.keep_restoring())
                 for name in self._checks.scheduled:
                     group.create_task(self._checks.repeat(name))
         except asyncio.CancelledError:

@@ -9,6 +9,7 @@ import os
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Literal
 
 import structlog
 from pydantic import BaseModel, Field, ValidationError
@@ -34,12 +35,27 @@ COMMIT;
 _POLL_TIME_SLACK = 600
 
 
+class Begun(BaseModel):
+    """A remedy of this boot that has yet to be answered. Until it ends, it holds the answer for a crash."""
+
+    request: str
+    kind: Literal["reset_gpu", "reboot"]
+    gpus: list[str] = []
+    passed: bool = False
+    output: str = "the agent stopped before it had finished, and does not repeat a step"
+
+
 class AgentState(BaseModel):
     node: DiffState = Field(default_factory=DiffState)
     cursor: Cursor | None = None
     log: LogState = LogState()
     answered: list[str] = []
-    """The ids of the engine's latest requests for checks."""
+    """The ids of the engine's latest requests."""
+    remedies: list[str] = []
+    """The ids of the latest remedies that were begun, which no number of other requests pushes out."""
+    begun: Begun | None = None
+    persistence_off: list[str] = []
+    """The GPUs whose persistence mode the agent has turned off in this boot, and must turn on again."""
 
 
 class Store:
@@ -65,8 +81,8 @@ class Store:
             self.close()
             raise ConfigError(f"{self._path}: cannot be used: {error}") from None
 
-    def save(self, node_changed: bool = True) -> None:
-        """Write whatever has changed. After a failure, the next call writes it all.
+    def save(self, node_changed: bool = True) -> bool:
+        """Write whatever has changed, and return whether it is on disk. After a failure, the next call writes it all.
 
         `state.node` is most of the state, and is searched for changes only if it may have some.
         """
@@ -79,7 +95,7 @@ class Store:
             self.outbox.dropped,
         )
         if current == self._saved and not self.outbox.unsaved:
-            return
+            return True
         try:
             self._write(with_state=current != self._saved)
         except (sqlite3.Error, OSError, ConfigError) as error:
@@ -88,11 +104,12 @@ class Store:
             if not self._failing:
                 log.error("cannot save; events are held in memory", path=str(self._path), error=str(error))
             self._failing = True
-            return
+            return False
         if self._failing:
             log.info("saving works again", path=str(self._path))
         self._saved, self._failing = current, False
         self.outbox.unsaved.clear()
+        return True
 
     def close(self) -> None:
         self._disconnect()

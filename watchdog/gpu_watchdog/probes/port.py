@@ -1,8 +1,12 @@
 """The interface of a source of GPU readings, and a simulated one."""
 
+from collections.abc import Collection
 from typing import Protocol
 
 from gpu_watchdog.model.snapshot import DriverProblem, GpuReading, Snapshot
+
+FULL_READ = 5
+"""A probe takes some readings in turns, such as the processes. So many polls in a row renew them."""
 
 
 class Probe(Protocol):
@@ -27,3 +31,12 @@ class SimulatedProbe:
 
     async def close(self) -> None:
         pass
+
+    def reset(self, uuids: Collection[str]) -> None:
+        """What a reset does to the readings of these GPUs. A lost one stays lost."""
+        for reading in self.gpus:
+            if reading.gpu.uuid in uuids:
+                counts = reading.ecc
+                counts.corrected, counts.uncorrected = counts.corrected and 0, counts.uncorrected and 0
+                reading.repairs_pending = dict.fromkeys(reading.repairs_pending, False)
+                reading.recovery_action = reading.recovery_action and "none"

@@ -24,6 +24,8 @@ def evidence(slot: Slot, reading: GpuReading) -> str | None:
         or any(raised and kind in before.repairs_pending for kind, raised in pending.items())
     ):
         return None
+    if before.reset_by_agent:
+        return "the agent has reset it"
     if _changed(before.driver_version, reading.driver_version):
         return "its driver has another version"
     if _changed(before.driver_binding, reading.driver_binding):
@@ -35,6 +37,12 @@ def evidence(slot: Slot, reading: GpuReading) -> str | None:
     if _fell(before.uncorrected, counts.uncorrected) or _fell(before.corrected, counts.corrected):
         return "its error counts started again"
     return "its energy count started again" if _fell(before.energy_joules, reading.energy_joules) else None
+
+
+def note_reset(slot: Slot) -> None:
+    """The agent has reset this GPU, which no counter may show."""
+    slot.uptime = slot.uptime or Uptime()
+    slot.uptime.reset_by_agent = True
 
 
 def reset(poll: GpuPoll) -> Iterator[EventData]:
@@ -52,6 +60,7 @@ def reset(poll: GpuPoll) -> Iterator[EventData]:
 def _remember(slot: Slot, reading: GpuReading) -> None:
     """A value that cannot be read just now keeps its last one."""
     uptime = slot.uptime = slot.uptime or Uptime()
+    uptime.reset_by_agent = False
     for source, names in (
         (reading, ("driver_binding", "driver_version", "energy_joules")),
         (reading.ecc, ("corrected", "uncorrected")),

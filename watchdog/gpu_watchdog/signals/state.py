@@ -42,6 +42,8 @@ class Uptime(BaseModel):
     uncorrected: int | None = None
     wants_reset: bool = False
     repairs_pending: list[str] = []
+    reset_by_agent: bool = False
+    """Set from a reset until the next reading."""
 
 
 class Slot(BaseModel):

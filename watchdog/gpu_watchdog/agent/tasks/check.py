@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from gpu_watchdog.agent.recorder import Recorder
 from gpu_watchdog.config.agent import AgentSettings, CheckSettings
@@ -12,6 +12,8 @@ from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.checks import CheckChanged, CheckCompleted, CheckFailed, CheckPassed, Failure
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.process import ProcessError, run_process
+
+T = TypeVar("T")
 
 _READ_BYTES = 16 * 1024
 MAX_OUTPUT = 500
@@ -46,20 +48,24 @@ async def run_check(check: CheckSettings) -> CheckResult:
 
 
 class Checks:
-    def __init__(self, settings: AgentSettings, recorder: Recorder, active: asyncio.Event) -> None:
-        """No check starts while `active` is clear."""
-        self._settings, self._recorder, self._active = settings, recorder, active
+    def __init__(self, settings: AgentSettings, recorder: Recorder) -> None:
+        """No check starts before `allow`."""
+        self._settings, self._recorder, self._allowed = settings, recorder, asyncio.Event()
         self._running: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._runs: dict[str, asyncio.Task[CheckResult]] = {}
+        self._runs: set[asyncio.Task[Any]] = set()
         self.scheduled = [name for name, check in settings.checks.items() if not check.on_request]
 
     def retire(self) -> None:
         conditions = self._recorder.state.node.conditions
         self._recorder.record(retire_checks(self._settings.node, self._settings.labels, self.scheduled, conditions))
 
+    def allow(self) -> None:
+        self._allowed.set()
+
     async def interrupt(self) -> None:
-        """End the checks that are running, since they may hold the driver. They start again once `active` is set."""
-        if running := [run for run in self._runs.values() if run.cancel()]:
+        """End the checks that are running, since they may hold the driver. They start again after `allow`."""
+        self._allowed.clear()
+        if running := [run for run in self._runs if run.cancel()]:
             await asyncio.wait(running, timeout=5)
 
     async def repeat(self, name: str) -> None:
@@ -74,19 +80,29 @@ class Checks:
             result = CheckResult("unknown", one_line(unknown("check", name, self._settings.checks, " in agent.checks")))
         node, passed = self._settings.node, result.status == "ok"
         completed = CheckCompleted(
-            node=node, name=one_line(name, 253), request=request, passed=passed, output=result.output
+            node=node,
+            name=one_line(name, 253),
+            request=request,
+            passed=passed,
+            status=result.status,
+            output=result.output,
         )
         return [*(self._changes(name, result) if name in self.scheduled else ()), completed]
 
+    async def interruptible(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Run something that may hold the driver, and start it again after each `interrupt`."""
+        while True:
+            await self._allowed.wait()
+            # In a group, so that `interrupt` can end the run without ending its caller.
+            async with asyncio.TaskGroup() as group:
+                self._runs.add(run := group.create_task(start()))
+                run.add_done_callback(self._runs.discard)
+            if not run.cancelled():
+                return run.result()
+
     async def _run(self, name: str) -> CheckResult:
         async with self._running[name]:
-            while True:
-                await self._active.wait()
-                # In a group, so that `interrupt` can end the run without ending its caller.
-                async with asyncio.TaskGroup() as group:
-                    run = self._runs[name] = group.create_task(run_check(self._settings.checks[name]))
-                if not run.cancelled():
-                    return run.result()
+            return await self.interruptible(lambda: run_check(self._settings.checks[name]))
 
     def _changes(self, name: str, result: CheckResult) -> list[EventData]:
         settings, conditions = self._settings, self._recorder.state.node.conditions
