@@ -4,7 +4,7 @@ rules:
     event: check.failed
     when: status == "critical"
     severity: critical
-    actions: [cordon, notify]
+    actions: [cordon, notify]  # No remedy, since a check may be about anything.
     until: {for: 5m}
 
   # `unknown` means that the check is broken, not the node.

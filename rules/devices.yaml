@@ -2,12 +2,13 @@
 #
 # To change a shipped rule, give its name and the new keys in a file of engine.extra_rules.
 # `notify` goes to every receiver. `notify: owner` goes to the people whose jobs were on the GPU,
-# if engine.owners is set.
+# if engine.owners is set. `remedy` does nothing unless engine.remediation and agent.remedies are set.
 rules:
   - name: gpu-lost
     event: device.lost
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reboot
     until: {for: 10m}  # It must respond again, or be replaced, and then stay up.
 
   - name: gpu-needs-recovery
@@ -16,6 +17,7 @@ rules:
     severity: critical
     per: node  # The driver may show one GPU's need for a reboot on all of them.
     actions: [cordon, notify, {notify: owner}]
+    remedy: reset_gpu
     until: {for: 5m}
 
   # The GPU still works, and the driver clears these by itself.
@@ -34,6 +36,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {for: 5m}
 
   - name: driver-gone
@@ -68,5 +71,6 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: none
     message: "taken out of service three times in a week, last for {{ rule }}"
     until: manual

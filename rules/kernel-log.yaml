@@ -1,12 +1,13 @@
 # Faults from the kernel log. `cordon` and `category` are the catalog's verdict on each line, so no list of
 # codes is needed here. `first` distinguishes a new occurrence from a count of its repeats.
-# `device.reset` does not end a fault whose event says `recovery: reboot_node`.
+# `device.reset` does not end a fault whose event says `recovery: reboot_node`, and its remedy is then a reboot.
 rules:
   - name: fatal-xid
     event: xid.logged
     when: cordon == "yes" && code != 154
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reset_gpu
     until: {event: [node.rebooted, device.reset], for: 5m}
 
   - name: xid-asks-for-recovery
@@ -15,6 +16,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reset_gpu
     until: {event: [node.rebooted, device.reset, recovery.completed], for: 5m}
 
   - name: repeated-xid
@@ -23,6 +25,7 @@ rules:
     count: {at_least: 3, within: 24h}
     severity: critical
     actions: [cordon, notify]
+    remedy: reset_gpu
     until: {event: [node.rebooted, device.reset], for: 5m}
 
   # Never a cordon, however often: one crash-looping job would empty the cluster.
@@ -44,6 +47,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   - name: other-sxid
@@ -57,6 +61,7 @@ rules:
     when: cordon == "yes"
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   # A bad driver update logs this on every node. A GPU that stays down is cordoned as device.lost.
@@ -71,6 +76,7 @@ rules:
     when: level == "uncorrected"
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reboot
     until: {event: [node.rebooted, device.reset], for: 5m}  # The driver often resets the GPU by itself.
 
   - name: amd-deferred-errors
@@ -78,6 +84,7 @@ rules:
     when: level == "deferred" && first
     count: {at_least: 3, within: 24h}
     actions: [cordon, notify]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   - name: amd-reset-failed
@@ -85,6 +92,7 @@ rules:
     when: level == "failed"
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   - name: amd-reset
@@ -106,6 +114,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   - name: pcie-fatal-error
@@ -113,6 +122,7 @@ rules:
     when: level == "fatal"
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {event: node.rebooted, for: 5m}
 
   - name: pcie-error

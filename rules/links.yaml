@@ -3,6 +3,7 @@ rules:
   - name: pcie-narrow
     event: pcie.narrowed
     actions: [cordon, notify]  # One slow GPU holds up every rank of a job.
+    remedy: reset_gpu
     until: {for: 10m}
 
   - name: pcie-uneven
@@ -21,6 +22,7 @@ rules:
     per: node  # A link has two ends.
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reset_gpu
     until: {for: 10m}
 
   - name: nvlink-errors
@@ -36,6 +38,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {for: 15m}  # Outlasts the wait of the next rule, in case a restart leaves the GPU joining.
 
   # Until a GPU has joined, CUDA fails with error 802.
@@ -46,6 +49,7 @@ rules:
     per: node
     severity: critical
     actions: [cordon, notify]
+    remedy: reboot
     until: {for: 5m}
 
   - name: fabric-unhealthy

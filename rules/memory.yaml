@@ -5,6 +5,7 @@ rules:
     when: kind == "uncorrected" && !contained
     severity: critical
     actions: [cordon, notify, {notify: owner}]
+    remedy: reset_gpu
     until: {event: [node.rebooted, device.reset], for: 5m}  # Either retires the bad memory.
 
   # One contained error costs a job, whose owner is notified of its Xid 94; repeated-xid counts those. This rule is for errors
@@ -15,6 +16,7 @@ rules:
     count: {at_least: 5, within: 24h}
     severity: critical
     actions: [cordon, notify]
+    remedy: reset_gpu
     until: {event: [node.rebooted, device.reset], for: 5m}
 
   - name: corrected-ecc-storm
@@ -27,6 +29,7 @@ rules:
     event: repair.failed
     severity: critical
     actions: [cordon, notify]
+    remedy: none
 
   - name: memory-repair-pending
     event: repair.pending

@@ -6,6 +6,7 @@ rules:
     for: 2m  # A spike is not worth a node.
     severity: critical
     actions: [cordon, notify]
+    remedy: none
     until: {for: 30m}  # A node with no jobs cools down even if its fan is dead.
 
   - name: gpu-warm

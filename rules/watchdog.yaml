@@ -41,3 +41,8 @@ rules:
   - name: rule-failed
     event: rule.failed
     actions: [notify]
+
+  - name: remediation-stopped
+    event: remediation.stopped
+    severity: critical
+    actions: [notify]

@@ -100,7 +100,7 @@ class Engine:
             self.step(self._roster.changes(fleet.scheduler.listed(), self.core.world, fleet.now))
         self.step(self._beats.changes(fleet.heartbeats, nodes, fleet.now))
         self.resyncs = dict.fromkeys(self._beats.to_ask(nodes), fleet.new_id())
-        served = [name for name, node in nodes.items() if any(match.is_served for match in node.matches)]
+        served = [name for name, node in nodes.items() if node.served]
         self._at_end = {name: self._at_end[name] for name in served if name in self._at_end}
         self.step(Heartbeats(watching=[name for name in served if self._is_watching(name)]))
         self.step(Tick())

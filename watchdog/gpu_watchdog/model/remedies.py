@@ -10,6 +10,8 @@ Remedy = Literal["reset_gpu", "reboot", "none"]
 """The least step that can cure a fault. `none` calls for a person."""
 ANY_COMMAND = "run *"
 """Among the steps that a node allows: each of the engine's commands."""
+EXPIRES_AFTER = 300.0
+"""An agent starts no remedy that was sent longer ago than this."""
 SELFTEST = "selftest"
 """The name of the built-in check."""
 

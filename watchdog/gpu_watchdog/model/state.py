@@ -47,6 +47,11 @@ class Policy(BaseModel, frozen=True):
     def takes_node_out(self) -> bool:
         return self.cordon or bool(self.run)
 
+    @property
+    def is_operators(self) -> bool:
+        """It stands for a person's command, and for no fault."""
+        return self.rule in (HOLD, BY_HAND)
+
 
 Stage = Literal["waiting", "counted", "active", "probation", "served", "checking"]
 """Before its incident: waiting for `for`, or counted towards `count`. In it: active until the fault has gone, then on
@@ -81,8 +86,9 @@ class Match(BaseModel):
     stage: Stage = "waiting"
     since: float | None = Field(None, description="When it entered the stage")
     due: float | None = None
+    shown: float = Field(0, description="When the engine last read of its fault")
     origin: Origin | None = Field(None, description="Where its fault last showed. Only what came later is evidence")
-    card: str | None = Field(None, description="The UUID of the GPU on which it last showed")
+    card: str | None = Field(None, description="The UUID of the GPU on which it last showed, while that is there")
     overridden: bool = Field(False, description="Someone has put the node back in service in spite of it")
     check_failed: bool = False
     condition_open: bool = False
@@ -165,19 +171,24 @@ class Ladder(BaseModel):
 
     stage: LadderStage = "waiting"
     since: float = Field(description="When it entered the stage")
-    due: float = Field(description="The stage's deadline")
+    due: float | None = Field(None, description="The deadline of a rung's stage")
+    patience: float = Field(0, description="From this time, a wait between rungs is `overdue`")
+    rule: str
+    cause: str
     attempts: list[Attempt] = Field([], description="During a rung, that is the last")
     step: Step | None = None
     withdrawn: bool = Field(False, description="The step is not to be sent any more, and may have been carried out")
     waits_for: str | None = Field(None, description="What holds the stage up. Once `exhausted`, why it gave up")
-    request: Request | None = None
+    called_off: str | None = Field(None, description="Why the latest rung was, until the next begins")
+    request: Request | None = Field(None, description="Until a step is verified")
     faults: list[str] = []
     cordon: str | None = Field(None, description="The id of the cordon under which the rung began")
     sender: str | None = Field(None, description="The agent and boot that the step was sent to")
     work: GpuWork = GpuWork()
     to_do: list[Action] = Field([], description="What is left of the drain")
     empty: bool = Field(False, description="The whole node has been drained under this cordon")
-    tested: bool = Field(False, description="This rung's self-test has passed, or was skipped")
+    treated: float = Field(0, description="When the latest step took effect")
+    test_at: float | None = Field(None, description="When to ask for the self-test. None once it has passed")
     unproven: bool = Field(False, description="The latest check did not pass, whatever the incidents say")
     overdue: bool = Field(False, description="It has waited for so long that a person is to be paged")
 
@@ -189,7 +200,15 @@ class Ladder(BaseModel):
     @property
     def keeps_incidents(self) -> bool:
         """They must not end before the node is verified."""
-        return self.stage in ("act", "boot", "verify") or self.unproven
+        return self.stage in ("act", "boot", "verify") or self.unproven or self.request is not None
+
+    @property
+    def is_resetting(self) -> bool:
+        return self.stage in ("drain", "act") and bool(self.attempts[-1].gpus)
+
+    @property
+    def is_rebooting(self) -> bool:
+        return self.stage in ("act", "boot") and not self.attempts[-1].gpus
 
 
 class Cordon(BaseModel):
@@ -333,6 +352,7 @@ class Told(BaseModel):
     latest: float = Field(0, description="In an outbreak: when the last node joined it, or began to fail")
     needing: int = Field(0, description="In an outbreak: how many had the `need`")
     in_service: int = Field(0, description="In an outbreak: how many should have been out, and were not")
+    given_up: int = Field(0, description="In an outbreak: how many the ladder had left to a person")
     began: float = 0
     thread: str | None = None
     text: int | None = Field(None, description="A checksum of the thread's first message, if that is about this alone")

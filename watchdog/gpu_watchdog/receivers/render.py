@@ -20,6 +20,10 @@ _WORST_FIRST = ("critical", "warning", "info", "resolved")
 _SEE_STATUS = "For all that is open, run: gpu-watchdog status"
 _FLAPS = "It keeps coming back, so it counts as over only once it has stayed away for longer."
 
+_REQUEUED = (
+    "The hardware failed, not your code. "
+    "These jobs are requeued, and will start again by themselves: do not submit them again."
+)
 _VERDICTS = {
     "hardware": "The hardware failed, not your code. Results since then may be wrong: "
     "restart from your last good checkpoint, on another node.",
@@ -112,6 +116,7 @@ class _Writer:
             over = one.status == "resolved"
             return f"The problem on {place} is over" if over else f"A problem on {place} affects your work"
         lead = {"opened": one.severity.capitalize(), "updated": "Update", "resolved": "Resolved"}[one.status]
+        lead = "Needs a person" if one.needs_person else lead
         if outbreak := one.outbreak:
             place = self._cut(outbreak.scope) if outbreak.nodes else plural(outbreak.over, "node")
         return f"{'Already over' if one.missed else lead}: {self._cut(one.rule)} on {place}"
@@ -127,7 +132,7 @@ class _Writer:
         return _paragraphs(
             [f"Was: {what}" if over else what, self._cut(one.action), self._affected([one]), _FLAPS * one.flapping],
             [self._next(one), self._cut(one.ends)],
-            [self._symptoms(one)],
+            [self._symptoms(one), *(f"Card: {self._cut(card)}" for card in one.cards)],
             [" · ".join(filter(None, (self._when(one), labels)))],
         )
 
@@ -174,7 +179,10 @@ class _Writer:
         """`owners` is left out: it lists everybody's processes."""
         jobs = self._list(job for each in group for job in each.jobs)
         advice = "There is nothing more for you to do." if group[0].status == "resolved" else _VERDICTS[group[0].blame]
-        return [jobs and f"Your jobs: {jobs}", advice]
+        requeued = self._list(job for each in group for job in each.requeued)
+        if requeued and all(each.requeued == each.jobs for each in group):
+            return [f"Your jobs: {jobs}", _REQUEUED]
+        return [jobs and f"Your jobs: {jobs}", advice, requeued and f"Already requeued, so do not restart: {requeued}"]
 
     def _what(self, one: Notification) -> str:
         if (gpu := one.gpu) and one.message.startswith(f"GPU {gpu.index} "):

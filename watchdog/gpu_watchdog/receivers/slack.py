@@ -103,6 +103,9 @@ class Slack(BlockingReceiver):
         channel = to or self._channel
         # A thread from before the channel was changed is of no use.
         thread = thread if thread and _parts(thread)[0] == channel else None
+        # In the thread alone, few would see it.
+        if thread and any(each.needs_person for each in batch):
+            body["reply_broadcast"] = True
         return self._post(self._client, body | {"channel": channel}, thread, to)
 
     def rewrite(self, notification: Notification, thread: str) -> None:

@@ -111,6 +111,7 @@ class Simulation:
         self.now = start
         self._core = Core(State(), setup.engine, setup.rules, seed="replay")
         self.world = self._core.world
+        self.world.is_replay = True
         self._decided, self._notified, self._recorded = decided, notified, recorded
         self._away: set[str] = set()
         self._answers: defaultdict[tuple[str, str], deque[float]] = defaultdict(deque)
@@ -243,7 +244,7 @@ class Simulation:
         yield from (Ran(name, key, None) for key in node.under_way("run"))
         if name in self._away or any(raising.type == "driver.unavailable" for raising in node.conditions.values()):
             return
-        if any(match.is_served for match in node.matches):
+        if node.served:
             yield Heartbeats(watching=[name])
         yield from (answer for step in node.under_way("check").values() if (answer := self._pass(name, step)))
 

@@ -49,6 +49,9 @@ class Rule:
 def policy_of(spec: RuleSpec) -> Policy:
     until = spec.until if isinstance(spec.until, Until) else Until()
     drains = {action.drain for action in spec.actions if action.drain}
+    # Naming the event that usually clears the condition is the default written out, and behaves like it.
+    events = () if set(until.event) & set(cleared_by(spec.event)[:1]) else tuple(until.event)
+    needs_reboot = "node.rebooted" in events and "device.reset" not in events
     return Policy(
         rule=spec.name,
         severity=spec.severity,
@@ -62,10 +65,10 @@ def policy_of(spec: RuleSpec) -> Policy:
         at_least=spec.count.at_least if spec.count else 1,
         within=spec.count.within if spec.count else 0,
         manual=spec.until == "manual",
-        # Naming the event that usually clears the condition is the default written out, and behaves like it.
-        until=() if set(until.event) & set(cleared_by(spec.event)[:1]) else tuple(until.event),
+        until=events,
         probation=until.for_,
         check=until.check,
+        remedy="reboot" if needs_reboot and spec.remedy == "reset_gpu" else spec.remedy,
     )
 
 

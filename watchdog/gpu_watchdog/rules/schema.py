@@ -9,6 +9,7 @@ from gpu_watchdog.config.section import OneOrMore, Section, mistake
 from gpu_watchdog.model.actions import DrainScope
 from gpu_watchdog.model.events.base import Severity
 from gpu_watchdog.model.events.catalog import CATALOG, cleared_by
+from gpu_watchdog.model.remedies import Remedy
 from gpu_watchdog.model.text import Duration, PositiveDuration
 
 MAX_SOURCE = 2000
@@ -83,6 +84,7 @@ class RuleSpec(Section):
     message: str | None = Field(None, max_length=MAX_SOURCE)
     until: Annotated[Until | Literal["manual"] | None, BeforeValidator(_manual_or_mapping)] = None
     cooldown: Duration = 0.0
+    remedy: Remedy | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -1,43 +1,44 @@
 """Turns what a node's incidents require into stored steps, and starts each through one gate.
 
-A node's plan is a list: cordon, drain, then each command in turn. Checks run beside it. Workers carry out the steps
-that are under way, and never decide for themselves whether they may.
+A node's plan is a list: cordon, drain, then each command in turn. Checks and requeues run beside it, and
+the ladder keeps a step of its own. Workers carry out the steps that are under way, and never decide
+ for themselves whether they may.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from gpu_watchdog.engine.core import matches
+from gpu_watchdog.engine.core import matches, requeues
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.decisions import ActionCompleted, ActionFailed
 from gpu_watchdog.model.state import Action, Match, NodeState, Outcome, Step
 from gpu_watchdog.model.text import format_duration
 
-ON_SCHEDULER: tuple[Action, ...] = ("cordon", "release", "drain")
-ON_NODE: tuple[Action, ...] = ("check",)
+ON_SCHEDULER: tuple[Action, ...] = ("cordon", "release", "requeue", "drain")
+ON_NODE: tuple[Action, ...] = ("check", "idle", "reset_gpu", "reboot", "selftest")
 """These are sent to the node's agent, as tasks of the same name."""
 
 # A command is killed at its own timeout, which is added to this.
-_SECONDS: dict[Action, float] = {"cordon": 900, "release": 900, "drain": 3600, "run": 60, "check": 3600}
-_AFTER_RESTART = 60.0
+_SECONDS: dict[Action, float] = {"cordon": 900, "release": 900, "requeue": 30, "drain": 3600, "run": 60, "check": 3600}
+AFTER_RESTART = 60.0
 
 
 def advance(world: World, name: str) -> None:
     """Cancel the steps that are no longer wanted, report those that are late, and start the next."""
     node = world.state.nodes[name]
-    in_order, checks = dict(_plan(world, name)), dict(_checks(node))
+    in_order, beside = dict(_plan(world, name)), dict(_checks(node)) | dict(requeues.plan(world, name))
     incidents = {world.state.incidents[match.group].id for match in node.matches if match.in_incident}
-    for key, step in node.under_way(*get_args(Action)).items():
+    for key, step in [(key, step) for key, step in node.steps.items() if step.outcome is None]:
         # A command cannot be taken back.
-        if step.action != "run" and (world.settings.dry_run or key not in in_order | checks):
+        if step.action != "run" and (world.settings.dry_run or key not in in_order | beside):
             end(world, name, key, "cancelled")
         elif step.deadline is not None and step.deadline <= world.now:
             _report_late(world, name, key)
         else:
             world.timers.set("node", name, step.deadline)
     for key, step in list(node.steps.items()):
-        obsolete = step.incident not in incidents if step.incident else key not in checks
+        obsolete = step.incident not in incidents if step.incident else key not in beside
         if step.outcome and step.match and obsolete:
             del world.state.nodes.edit(name).steps[key]
     given_up = set()
@@ -46,7 +47,7 @@ def advance(world: World, name: str) -> None:
             break
         if step.incident and key in node.steps and node.steps[key].outcome == "failed":
             given_up.add(step.incident)
-    for key, step in checks.items():
+    for key, step in beside.items():
         _start(world, name, key, step)
 
 
@@ -86,8 +87,11 @@ def _gate(world: World, node: NodeState, step: Step) -> Literal["start", "preten
     really_out = cordon is not None and cordon.phase == "held"
     if action != "check" and cordon and really_out and cordon.in_doubt:
         return "wait"
+    if action == "requeue" and not really_out:
+        return "wait"
     if action == "run" and step.match:
-        return "wait" if node.under_way("run") else "pretend" if _is_pretended(world, step.match) else "start"
+        is_taken = node.under_way("run") or (node.ladder and node.ladder.keeps_incidents)
+        return "wait" if is_taken else "pretend" if _is_pretended(world, step.match) else "start"
     if action == "drain" and not really_out:
         return "pretend"
     if action in ON_SCHEDULER:
@@ -128,7 +132,7 @@ def end(world: World, name: str, key: str, outcome: Outcome, error: str = "") ->
     if step.action == "run" and outcome == "failed":
         world.decide(ActionFailed(**_about(name, node, step), error=error, retrying=False))
     # A cordon, a release and a real check each have an event of their own.
-    elif step.action in ("drain", "run") or outcome == "dry_run":
+    elif (step.action in ("drain", "run", "requeue") and outcome == "done") or outcome == "dry_run":
         world.decide(ActionCompleted(**_about(name, node, step), dry_run=outcome == "dry_run"))
     for match in [match for match in node.matches if key == f"check {match.id}" and match.stage == "checking"]:
         del node.steps[key]
@@ -136,15 +140,15 @@ def end(world: World, name: str, key: str, outcome: Outcome, error: str = "") ->
 
 
 def answered(world: World, event: Event) -> None:
-    """A node answers a task with an event that has one of the step's ids as `request`, and `passed`."""
-    for key, step in world.state.nodes[event.node].under_way(*ON_NODE).items():
+    """A node answers a check with an event that has one of the step's ids as `request`, and `passed`."""
+    for key, step in world.state.nodes[event.node].under_way("check").items():
         if step.id == str(event.data.get("request")).partition("+")[0]:
             end(world, event.node, key, "done" if event.data.get("passed") is True else "failed")
 
 
 def ask_again(world: World, node: NodeState) -> None:
     """After a reboot, an answer that was lost can no longer be restated. The deadline stays."""
-    for step in node.under_way(*ON_NODE).values():
+    for step in node.under_way("check", "idle", "selftest").values():
         step.id = world.new_id()
 
 
@@ -158,11 +162,11 @@ def allow_for_outage(world: World) -> None:
     for node in world.state.nodes.values():
         for step in node.steps.values():
             if step.deadline is not None:
-                step.deadline = max(step.deadline or world.now + _allowed(world, step), world.now + _AFTER_RESTART)
+                step.deadline = max(step.deadline or world.now + _allowed(world, step), world.now + AFTER_RESTART)
 
 
 def _report_late(world: World, name: str, key: str) -> None:
-    """Reported once. Every step but a command keeps running, and a node is asked again at each deadline."""
+    """Reported once. Every step but a command or requeue keeps running, and a node is asked again at each deadline."""
     node = world.state.nodes.edit(name)
     step = node.steps[key]
     step.deadline, error = None, f"it has not finished in {format_duration(_allowed(world, step))}"
@@ -170,7 +174,7 @@ def _report_late(world: World, name: str, key: str) -> None:
     if step.action in ON_NODE:
         step.deadline, step.repeats = world.now + _allowed(world, step), step.repeats + 1
         world.timers.set("node", name, step.deadline)
-    if step.action == "run":
+    if step.action in ("run", "requeue"):
         end(world, name, key, "failed", error)
     elif step.repeats == 1 if step.match else not (node.cordon and node.cordon.error):
         world.decide(ActionFailed(**_about(name, node, step), error=error, retrying=True))
@@ -190,4 +194,5 @@ def _about(name: str, node: NodeState, step: Step) -> dict[str, Any]:
     if match := step.match:
         return about | {"target": step.target, "rule": match.policy.rule, "cause": match.event.id}
     assert node.cordon
-    return about | {"rule": node.cordon.rule, "cause": node.cordon.cause}
+    target = step.target if step.action == "requeue" else None
+    return about | {"target": target, "rule": node.cordon.rule, "cause": node.cordon.cause}

@@ -1,6 +1,6 @@
-"""Operators' commands: release, hold, forget and silences."""
+"""Operators' commands: release, hold, forget, remediate and silences."""
 
-from gpu_watchdog.engine.core import cordons, matches, nodes
+from gpu_watchdog.engine.core import cordons, matches, nodes, remediation, remedy_limits
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import cleared_by, describe, typed
@@ -8,6 +8,7 @@ from gpu_watchdog.model.events.commands import (
     ForgetRequested,
     HoldRequested,
     ReleaseRequested,
+    RemediationRequested,
     SilenceAdded,
     SilenceRemoved,
 )
@@ -31,6 +32,10 @@ def apply(world: World, event: Event) -> None:
             matches.matched(world, matches.HOLD_POLICY, f"{HOLD} {name!r} ", event, describe(event))
         case ForgetRequested() if is_node:
             nodes.drop(world, name, describe(event))
+        case RemediationRequested() as command if is_node:
+            remediation.requested(world, event, command)
+        case RemediationRequested() as command if name == FLEET:
+            remedy_limits.resume(world, one_line(f"resumed by {command.by}"))
         case SilenceAdded() as command:
             _add_silence(world, command)
         case SilenceRemoved() as command:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gpu_watchdog.engine.core import actions, matches, notices
+from gpu_watchdog.engine.core import actions, matches, notices, remediation
 from gpu_watchdog.engine.core.budget import WHOLE_FLEET
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import SEVERITIES
 from gpu_watchdog.model.events.decisions import BudgetAvailable, BudgetExhausted, NodeCordoned, NodeReleased
-from gpu_watchdog.model.state import HOLD, Cordon, Match, Phase
+from gpu_watchdog.model.state import BY_HAND, HOLD, Cordon, Match, Phase
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import one_line
 
@@ -18,6 +18,7 @@ def settle(world: World) -> None:
     if world.budget.changed:
         _grant(world)
         _align_all(world)
+    remediation.grant_turns(world)
 
 
 def move(world: World, name: str, phase: Phase | None) -> None:
@@ -47,7 +48,7 @@ def move(world: World, name: str, phase: Phase | None) -> None:
 def announce(world: World, name: str, cordon: Cordon) -> None:
     if not cordon.announced:
         cordon.announced = True
-        if not (cordon.drill or cordon.by_hand or cordon.again):
+        if not (cordon.drill or cordon.by_hand or cordon.again or cordon.rule == BY_HAND):
             node = world.state.nodes.edit(name)
             node.cordons = [*node.cordons[-19:], world.now]
         dry_run = cordon.phase == "simulated"
@@ -81,6 +82,7 @@ def _align_all(world: World) -> None:
             if name != FLEET and name in world.state.nodes:
                 _align(world, name)
                 if name not in world.unsettled:
+                    remediation.advance(world, name)
                     actions.advance(world, name)
 
 

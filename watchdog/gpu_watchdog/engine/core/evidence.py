@@ -8,6 +8,7 @@ from gpu_watchdog.model.events.conditions import key_of
 from gpu_watchdog.model.state import Match
 
 _WATCHES_AGAIN = ("agent.started", "agent.resumed")
+_CARD_LEAVES = ("device.replaced", "device.removed")
 _BLIND = ("node.silent", "node.unwatched", "driver.unavailable")
 
 
@@ -21,6 +22,8 @@ def apply(world: World, event: Event, cleared: list[Event], levels: Levels | Non
         if event.data.get("drill") and not is_drill:
             continue
         awaited = _awaited(match, event, levels) if match.awaits_event and not shared else None
+        if not shared and _card_has_left(match, event, levels):
+            match.card = None
         if awaited or (match.condition_open and match.key in keys):
             match.condition_open &= match.key not in keys
             match.awaits_event &= not awaited
@@ -54,10 +57,16 @@ def _awaited(match: Match, event: Event, levels: Levels | None) -> str | None:
         return "the node rebooted"
     if event.type in until and (event.slot == slot or not event.slot or not slot):
         return describe(event)
-    if event.type in ("device.replaced", "device.removed") and event.slot == slot:
+    if event.type in _CARD_LEAVES and event.slot == slot:
         return describe(event)
-    cards = {match.card, ((levels and levels.cards) or {}).get(slot or "")}
-    return "the GPU was replaced" if len(cards) == 2 and all(cards) else None
+    return "the GPU was replaced" if _card_has_left(match, event, levels) else None
+
+
+def _card_has_left(match: Match, event: Event, levels: Levels | None) -> bool:
+    if event.type in _CARD_LEAVES and event.slot == match.event.slot:
+        return True
+    cards = {match.card, ((levels and levels.cards) or {}).get(match.event.slot or "")}
+    return len(cards) == 2 and all(cards)
 
 
 def _fault_cleared(world: World, match: Match, event: Event) -> None:

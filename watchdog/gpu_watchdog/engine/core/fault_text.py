@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from gpu_watchdog.engine.core import remedy_text
 from gpu_watchdog.engine.core.status_text import CORDONED, how_it_ends, service_word
 from gpu_watchdog.model.faults import Fault, Symptom, account, remaining, strongest, worst_severity
 from gpu_watchdog.model.snapshot import Owner
-from gpu_watchdog.model.state import Match, NodeState, State
+from gpu_watchdog.model.state import Ladder, Match, NodeState, State
 from gpu_watchdog.model.text import plural
 
 WAIT = "Nothing for now. The fault has gone, and the watchdog is making sure that it stays away."
@@ -17,7 +18,7 @@ class Summary:
     """Of all a fault's symptoms, or only of those given. It is lazy, since an outbreak needs little of each."""
 
     def __init__(self, state: State, fault: Fault, symptoms: Sequence[Symptom] | None = None) -> None:
-        self._state, self._symptoms = state, symptoms or fault.symptoms
+        self._state, self._fault, self._symptoms = state, fault, symptoms or fault.symptoms
         self._node = state.nodes.get(fault.node) or NodeState()
         self._remaining = remaining(self._symptoms)
         self._present = self._remaining or self._symptoms
@@ -77,7 +78,20 @@ class Summary:
         return strongest(to_cure) if to_cure else None
 
     @property
+    def ladder(self) -> Ladder | None:
+        ladder = self._node.ladder
+        return ladder if ladder and self.takes_node_out and self._fault.id in ladder.faults else None
+
+    @property
+    def needs_person(self) -> bool:
+        return self.ladder is not None and self.ladder.stage == "exhausted"
+
+    @property
     def next_step(self) -> str | None:
+        if self.ladder and self._fault.mending and (self.step or self.ladder.is_busy):
+            return remedy_text.MENDING
+        if self.step and self.needs_person and any(each.outcome != "verified" for each in self._fault.attempts[-1:]):
+            return f"{remedy_text.REPAIR} {self._fault.node}"
         return self.step.next_step if self.step else WAIT
 
     def ends(self, now: float) -> str:

@@ -7,7 +7,7 @@ from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, Sign
 from gpu_watchdog.model.events.catalog import typed
 from gpu_watchdog.model.faults import WAVE_GAP, WAVE_LENGTH, Fault, Hardware, Symptom, fault_for, kind_of, record_of
-from gpu_watchdog.model.state import HOLD, Match, State
+from gpu_watchdog.model.state import Match, State
 from gpu_watchdog.model.subjects import FLEET
 
 SETTLE = 5.0
@@ -23,9 +23,9 @@ def symptom_of(state: State, match: Match, event: Event, message: str, now: floa
     data, policy, time = typed(event), match.policy, min(event.time.timestamp(), now)
     sign = data.sign() if data else Sign(event.type)
     # What a rule takes the node out for is a fault of the machine, whatever its event.
-    role = "symptom" if sign.role == "apart" and policy.takes_node_out and policy.rule != HOLD else sign.role
+    role = "symptom" if sign.role == "apart" and policy.takes_node_out and not policy.is_operators else sign.role
     next_step = data.next_step() if data else None
-    if policy.manual and policy.rule != HOLD and not next_step:
+    if policy.manual and not policy.is_operators and not next_step:
         next_step, sign = "Have the machine checked and repaired, and then release it.", sign._replace(need="replace")
     return Symptom(
         incident=state.incidents[match.group].id,
@@ -164,7 +164,7 @@ def end(world: World, match: Match) -> None:
         was_over = match.stage == "served" and not (cordon and cordon.announced)
         symptom.ended = (was_over and match.since) or world.now
         symptom.overruled = (match.condition_open or match.awaits_event) and not match.policy.manual
-        symptom.settles = world.now + (0 if fault.drill or match.policy.rule == HOLD or is_burst else quiet)
+        symptom.settles = world.now + (0 if fault.drill or match.policy.is_operators or is_burst else quiet)
         world.timers.set("fault", world.state.faults.edit(fault.id).id, symptom.settles)
 
 

@@ -7,6 +7,7 @@ from gpu_watchdog.model.actions import CordonOwner, DrainScope
 from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.faults import Hardware
+from gpu_watchdog.model.remedies import GpuWork
 from gpu_watchdog.model.state import Told
 
 
@@ -19,7 +20,10 @@ class Tick:
 class Task:
     """One call to the scheduler."""
 
-    kind: Literal["cordon", "release", "inspect", "drain"]
+    kind: Literal[
+        "cordon", "release", "inspect", "drain", "requeue", "evict", "stop_clients",
+        "restart_clients", "scheduler_reboot"
+    ]  # fmt: skip
     node: str
     cordon: str | None
     reason: str = ""
@@ -27,6 +31,13 @@ class Task:
     matches: tuple[str, ...] = ()
     held: bool = False
     """The cordon was ours when the scheduler was last asked."""
+    rebooted: bool = False
+    step: str | None = None
+    """The id of the ladder's step."""
+    work: GpuWork | None = None
+    """In place of `scope`, for the drain before a reset."""
+    job: str = ""
+    even_running: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,7 @@ class Done:
     owner: CordonOwner | None = None
     scheduler_id: str | None = None
     """Given if the node is `free`, as it also is after it was deleted and created again."""
+    requeued: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,6 +113,7 @@ class OwnersFound:
     notice: str
     jobs: dict[str, list[str]]
     """The names of the jobs, for each address."""
+    requeued: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

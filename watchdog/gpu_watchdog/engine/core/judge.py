@@ -11,7 +11,7 @@ from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.events.conditions import key_of
 from gpu_watchdog.model.events.decisions import RuleFailed
-from gpu_watchdog.model.state import HOLD, SET_ASIDE
+from gpu_watchdog.model.state import BY_HAND, HOLD, SET_ASIDE
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.rules.expressions import EvaluationError
@@ -182,5 +182,5 @@ class Judge:
 
 
 def _is_no_new_fault(event: Event) -> bool:
-    """A hold, or the same fault's second cordon, does not count towards a repeat offence."""
-    return event.type == "node.cordoned" and (event.data.get("again") or event.data.get("rule") == HOLD)
+    """A person's command, or the same fault's second cordon, does not count towards a repeat offence."""
+    return event.type == "node.cordoned" and (event.data.get("again") or event.data.get("rule") in (HOLD, BY_HAND))

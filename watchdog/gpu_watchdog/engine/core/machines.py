@@ -6,7 +6,7 @@ stopped, the engine asks the node to restate. Every agent with that name answers
 
 import zlib
 
-from gpu_watchdog.engine.core import matches
+from gpu_watchdog.engine.core import ladders, matches
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, Levels, sender_of
 from gpu_watchdog.model.events.conditions import is_from_agent, key_of, omitted
@@ -128,6 +128,7 @@ def _replace(world: World, event: Event, levels: Levels) -> None:
         return not (lasts or match.policy.rule == HOLD or _is_from(event, match))
 
     world.decide(NodeReplaced(node=name))
+    ladders.close(world, name, "another machine has taken its place", replaced=True)
     matches.dismiss(world, name, "another machine has taken its place", is_old)
     matches.end_override(world, name)
     node.cards, node.cordons, node.excused = [], [], {}

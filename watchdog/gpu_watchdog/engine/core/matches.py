@@ -6,8 +6,8 @@ from typing import Any
 from gpu_watchdog.config.engine import OWNER
 from gpu_watchdog.engine.core import faults, limits, notices
 from gpu_watchdog.engine.core.world import World
-from gpu_watchdog.model.events.base import Event
-from gpu_watchdog.model.events.catalog import cleared_by
+from gpu_watchdog.model.events.base import Event, Need
+from gpu_watchdog.model.events.catalog import cleared_by, typed
 from gpu_watchdog.model.events.conditions import fault_key, key_of
 from gpu_watchdog.model.events.decisions import IncidentOpened, IncidentResolved
 from gpu_watchdog.model.records import Excuse
@@ -48,6 +48,9 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         # One rule covers many faults, and a reset does not fix this one.
         until = tuple(kind for kind in match.policy.until if kind != "device.reset")
         match.policy = match.policy.model_copy(update={"until": until})
+    if match.policy.remedy in ("reset_gpu", "reboot") and (data := typed(event)):
+        match.policy = _for_need(match.policy, data.sign().need)
+    match.shown = world.now
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
     origin, before = origin_of(node, event), match.origin
     # An event that was missed comes after later ones.
@@ -67,6 +70,12 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         _count(world, match)
     elif match.stage == "counted" or match.due is None:
         enter(world, match, "waiting", policy.wait)
+
+
+def _for_need(policy: Policy, need: Need) -> Policy:
+    """One rule covers many faults, and some of them need more than its remedy."""
+    remedy = {"reboot": "reboot", "inspect": "none", "replace": "none"}.get(need)
+    return policy.model_copy(update={"remedy": remedy}) if remedy else policy
 
 
 def origin_of(node: NodeState, event: Event) -> Origin | None:
@@ -122,7 +131,7 @@ def wake(world: World, name: str) -> None:
 
 def agent_is_watching(world: World, name: str) -> None:
     node = world.state.nodes[name]
-    for match in [match for match in node.matches if match.is_served]:
+    for match in node.served:
         if match.policy.check and match.policy.cordon and (match.overridden or (node.overridden and not node.cordon)):
             end(
                 world,
@@ -146,7 +155,8 @@ def dismiss(world: World, name: str, reason: str, which: Callable[[Match], bool]
 
 def finish(world: World, match: Match) -> None:
     """Its fault is gone, and its probation is over."""
-    if world.state.nodes[match.event.node].is_known_whole:
+    node = world.state.nodes[match.event.node]
+    if node.is_known_whole and not (match.policy.takes_node_out and node.ladder and node.ladder.keeps_incidents):
         _cured(world, match)
     else:
         enter(world, match, "served")

@@ -55,7 +55,10 @@ def due(world: World, receiver: str) -> dict[str | None, list[str]]:
     """The queued notices that may be sent, by address."""
     found: dict[str | None, list[str]] = {}
     by_fault = notices.takes_faults(world, receiver)
+    is_pager = by_fault and world.settings.receivers[receiver].is_pager
     for key in world.queues[receiver]:
+        if is_pager and notices.needs_no_page(world, key):
+            continue
         to = world.state.notices[key].to
         if (to is not None or receiver != OWNER) and not (by_fault and notices.is_early(world.state, key)):
             found.setdefault(to, []).append(key)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gpu_watchdog.engine.core import cordons, machines, matches, overrides, renames
+from gpu_watchdog.engine.core import cordons, ladders, machines, matches, overrides, renames
 from gpu_watchdog.engine.core.inputs import Heartbeats, Roster
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.allocations import Allocation
@@ -44,7 +44,7 @@ def _fell_silent(world: World, name: str, seconds: float, new_name: str | None) 
     is_out = node.cordon is not None and node.cordon.phase in _OUT
     if reason := why_gone(node) or (new_name and not is_out and f"its agent now reports as {new_name}"):
         retire(world, name, reason)
-    elif node.may_be_silent:
+    elif node.may_be_silent or (node.ladder and node.ladder.is_rebooting):
         node.stopped = True
     else:
         world.decide(NodeSilent(node=name, condition=SILENT, seconds=int(seconds)))
@@ -157,6 +157,7 @@ def retire(world: World, name: str, reason: str) -> None:
     """A cordon is lifted first, for the next machine of that name. Its end leads to another review."""
     node = world.state.nodes.edit(name)
     if node.cordon and node.cordon.phase in _OUT:
+        ladders.close(world, name, reason)
         matches.dismiss(world, name, reason)
         machines.forget_machine(node)
         node.stopped, node.recreated = True, False
@@ -169,6 +170,7 @@ def retire(world: World, name: str, reason: str) -> None:
 
 def drop(world: World, name: str, reason: str) -> None:
     """The scheduler is left as it is."""
+    ladders.close(world, name, reason)
     matches.dismiss(world, name, reason)
     machines.forget_counts(world, name)
     world.decide(NodeRetired(node=name, reason=reason))

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from gpu_watchdog.config.engine import OWNER
-from gpu_watchdog.engine.core import faults
+from gpu_watchdog.engine.core import faults, remedy_text
 from gpu_watchdog.engine.core.inputs import Delivered, OwnersFound
 from gpu_watchdog.engine.core.status_text import NO_SCHEDULER, cordon_sentence, how_it_ends, is_moot, why_in_service
 from gpu_watchdog.engine.core.world import World
@@ -13,8 +13,9 @@ from gpu_watchdog.model.actions import Notification
 from gpu_watchdog.model.events.base import SEVERITIES, Event
 from gpu_watchdog.model.events.catalog import describe, typed
 from gpu_watchdog.model.events.decisions import NotificationSent
+from gpu_watchdog.model.faults import MANY
 from gpu_watchdog.model.snapshot import Owner
-from gpu_watchdog.model.state import Incident, Match, Notice, State
+from gpu_watchdog.model.state import Incident, Match, NodeState, Notice, State
 
 MAX_QUEUED = 50_000
 OWNER_COOLDOWN = 3600.0
@@ -156,10 +157,29 @@ def is_early(state: State, key: str) -> bool:
     return any(each.settles and (each.incident == notification.incident or each.settles <= soon) for each in symptoms)
 
 
-def action_on(world: World, name: str, resolved: bool) -> str | None:
-    """What the watchdog has done about the node, as a sentence."""
+def needs_no_page(world: World, key: str) -> bool:
+    """Whether it is about a fault that the watchdog is mending, or has just mended. An outbreak is always paged."""
+    fault = world.state.faults.get(world.state.notices[key].notification.fault or "")
+    if fault is None or not fault.mending or len(world.waves.get(fault.wave or "", ())) >= MANY:
+        return False
+    out = [each for each in fault.remaining if each.takes_node_out]
+    node = world.state.nodes.get(fault.node)
+    return bool(out) and (all(each.ended for each in out) or bool(node and node.ladder))
+
+
+def action_on(world: World, name: str, resolved: bool, in_brief: bool = False) -> str | None:
+    """What the watchdog has done about the node, in sentences. Those `in_brief` are the same for many nodes."""
     if (node := world.state.nodes.get(name)) is None:
         return None
+    cordon = _on_cordon(world, node, resolved)
+    if resolved or node.ladder is None:
+        return cordon
+    if world.settings.scheduler is None:
+        cordon = NO_SCHEDULER
+    return f"{cordon} {f'Remedy: {remedy_text.word(node.ladder)}.' if in_brief else remedy_text.progress(node.ladder)}"
+
+
+def _on_cordon(world: World, node: NodeState, resolved: bool) -> str | None:
     if not resolved and (why := why_in_service(node)):
         return why
     if node.cordon and not node.is_missing:
@@ -171,14 +191,19 @@ def action_on(world: World, name: str, resolved: bool) -> str | None:
 
 def _with_action(world: World, notification: Notification, about_cordon: bool) -> Notification:
     action = action_on(world, notification.node, notification.status == "resolved") if about_cordon else None
-    return notification.model_copy(update={"action": action}) if action else notification
+    if not action:
+        return notification
+    ladder = world.state.nodes[notification.node].ladder
+    needs_person = notification.status != "resolved" and ladder is not None and ladder.stage == "exhausted"
+    return notification.model_copy(update={"action": action, "needs_person": needs_person})
 
 
 def owners_found(world: World, found: OwnersFound) -> None:
     if notice := world.state.notices.get(found.notice):
         remove(world, found.notice)
         for address, jobs in found.jobs.items():
-            own = notice.notification.model_copy(update={"id": world.new_id(), "jobs": jobs, "owners": []})
+            theirs = {"jobs": jobs, "requeued": [job for job in jobs if job in found.requeued], "owners": []}
+            own = notice.notification.model_copy(update={"id": world.new_id(), **theirs})
             _queue(world, notice.model_copy(update={"to": address, "notification": own}))
 
 

@@ -30,7 +30,7 @@ def _move(world: World, old: str, new: str) -> None:
     )
     node = world.remove(old)
     incidents = [state.incidents[group] for group in {match.group for match in node.matches if match.in_incident}]
-    steps = (step.match for step in node.steps.values() if step.match)
+    steps = (step.match for step in (node.steps | node.under_way("run")).values() if step.match)
     for match in (*node.matches, *steps, *(incident.first for incident in incidents)):
         match.event = renamed(match.event)
         if match.group in state.incidents:
@@ -61,6 +61,7 @@ def _move(world: World, old: str, new: str) -> None:
 
 def _merged(old: NodeState, new: NodeState) -> NodeState:
     new.matches, new.conditions = old.matches + new.matches, old.conditions | new.conditions
+    new.ladder, new.clients_stopped = new.ladder or old.ladder, new.clients_stopped or old.clients_stopped
     if old.cordon and not (new.cordon and new.cordon.announced):
         new.cordon, new.steps = old.cordon, new.steps | old.steps
     return new

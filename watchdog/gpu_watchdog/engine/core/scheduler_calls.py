@@ -1,6 +1,9 @@
 """What to ask of the scheduler next for a node, and what its answer means."""
 
-from gpu_watchdog.engine.core import actions, cordons, matches, nodes, notices, overrides
+from functools import partial
+from typing import Final
+
+from gpu_watchdog.engine.core import actions, cordons, matches, nodes, notices, overrides, requeues, rung_results
 from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Surveyed, Task
 from gpu_watchdog.engine.core.world import SURVEYED, World
 from gpu_watchdog.model.actions import CordonOwner
@@ -9,6 +12,8 @@ from gpu_watchdog.model.state import Cordon, NodeState
 from gpu_watchdog.model.text import one_line
 
 RETRY_UNKNOWN_NODE = 300.0
+_OF_LADDER: Final = ("evict", "stop_clients", "scheduler_reboot")
+_REPORT_AGAIN = 3600.0
 
 
 def next_task(world: World, name: str, inspect: bool = False) -> Task | None:
@@ -21,15 +26,25 @@ def next_task(world: World, name: str, inspect: bool = False) -> Task | None:
     held = cordon is not None and (cordon.announced or cordon.phase == "orphaned") and not cordon.taken_over
     if inspect and (cordon is None or _expected_owner(cordon)):
         return Task("inspect", name, cordon.id if cordon else None, held=held)
-    for step in node.under_way(*actions.ON_SCHEDULER).values() if cordon else ():
-        assert cordon
-        if step.action == "cordon":
-            covers = tuple(match.id for match in matches.acting(world, name))
-            return Task("cordon", name, cordon.id, cordon.reason, matches=covers, held=held)
-        if step.action == "release":
-            return Task("release", name, cordon.id, held=held)
-        return Task("drain", name, cordon.id, scope=cordon.drain, held=held)
-    return None
+    steps = {step.action: step for step in node.under_way(*actions.ON_SCHEDULER, *_OF_LADDER).values() if cordon}
+    call = partial(Task, node=name, cordon=cordon.id if cordon else None, held=held)
+    if cordon and "cordon" in steps:
+        covers = tuple(match.id for match in matches.acting(world, name))
+        return call("cordon", reason=cordon.reason, matches=covers)
+    if cordon and "release" in steps:
+        return call("release", rebooted=cordon.rebooted)
+    if node.clients_stopped and not _is_resetting(node):
+        return call("restart_clients")
+    if "requeue" in steps:
+        return call("requeue", job=steps["requeue"].target or "", even_running=requeues.will_drain(node))
+    for kind in (kind for kind in _OF_LADDER if kind in steps):
+        work = node.ladder.work if node.ladder and _is_resetting(node) else None
+        return call(kind, step=steps[kind].id, work=work, scope=None if work else "all")
+    return call("drain", scope=cordon.drain) if cordon and "drain" in steps else None
+
+
+def _is_resetting(node: NodeState) -> bool:
+    return node.ladder is not None and node.ladder.is_resetting
 
 
 def is_suspect(node: NodeState, surveyed: CordonOwner) -> bool:
@@ -47,6 +62,11 @@ def _expected_owner(cordon: Cordon | None) -> CordonOwner | None:
 
 def done(world: World, outcome: Done) -> None:
     task, name = outcome.task, outcome.task.node
+    if task.kind == "restart_clients":
+        if name in world.state.nodes:
+            world.state.nodes.edit(name).clients_stopped = _is_resetting(world.state.nodes[name])
+        return
+    rung_results.from_scheduler(world, outcome)
     if not _is_current(world, task):
         # A cordon that took effect just as its fault cleared is still part of the history.
         late = world.state.nodes[name].cordon if name in world.state.nodes else None
@@ -73,18 +93,28 @@ def done(world: World, outcome: Done) -> None:
         cordons.finish(world, name, cordon, foreign_remains=outcome.owner == "foreign")
     elif task.kind == "drain" and outcome.owner == "ours":
         actions.end(world, name, f"drain {task.scope}", "done")
+    elif task.kind == "requeue" and outcome.owner == "ours":
+        actions.end(world, name, f"requeue {task.job}", "done" if outcome.requeued else "failed")
     else:
         _observed(world, task, cordon, outcome.owner)
 
 
 def draining(world: World, outcome: Draining) -> None:
-    if _is_current(world, outcome.task):
+    rung_results.from_scheduler(world, outcome)
+    if outcome.task.kind == "drain" and _is_current(world, outcome.task):
         for step in world.state.nodes.edit(outcome.task.node).under_way("drain").values():
             step.waits_for = one_line(outcome.waits_for, 300)
 
 
 def failed(world: World, outcome: Failed) -> None:
     task, name = outcome.task, outcome.task.node
+    rung_results.from_scheduler(world, outcome)
+    if task.kind == "restart_clients" and (key := f"restarting clients {name}") not in world.state.memos:
+        world.remember(key, seconds=_REPORT_AGAIN)
+        world.decide(ActionFailed(node=name, action=task.kind, error=one_line(outcome.error), retrying=True))
+    # The others have deadlines of their own, and say nothing of the cordon.
+    if task.kind not in ("cordon", "release", "inspect", "drain"):
+        return
     # A failed read is ignored, unless a node that we cordoned has been deleted.
     if (task.kind == "inspect" and not (outcome.permanent and task.cordon)) or not _is_current(world, task):
         return

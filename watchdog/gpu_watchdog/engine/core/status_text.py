@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpu_watchdog.model.events.catalog import CATALOG, cleared_by
-from gpu_watchdog.model.state import HOLD, Cordon, Match, NodeState, State
+from gpu_watchdog.model.state import BY_HAND, HOLD, Cordon, Match, NodeState, State
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import format_duration
 
@@ -16,6 +16,8 @@ NO_SCHEDULER = "The node is not cordoned: the watchdog has no scheduler."
 def how_it_ends(matches: Sequence[Match], now: float) -> str:
     """What must still happen before all of them have ended, in order. It follows the word "ends"."""
     if manual := next((match for match in matches if match.policy.manual), None):
+        if manual.policy.rule == BY_HAND:
+            return f"once a remedy is verified, or when a person runs: gpu-watchdog release {manual.event.node}"
         return f"when a person runs: gpu-watchdog release {manual.event.node}"
     lasting = [match for match in matches if match.stage in ("waiting", "counted", "active")]
     cleared = [{_in_words(cleared_by(match.event.type)[0], match): 0} for match in lasting if match.condition_open]

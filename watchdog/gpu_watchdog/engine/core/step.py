@@ -17,7 +17,10 @@ from gpu_watchdog.engine.core import (
     nodes,
     notices,
     overrides,
+    remediation,
+    remedy_limits,
     renames,
+    rung_results,
     scheduler_calls,
 )
 from gpu_watchdog.engine.core.judge import Judge, Meter
@@ -69,6 +72,7 @@ class Core:
         if is_first:
             matches.allow_for_outage(world)
             actions.allow_for_outage(world)
+            remediation.allow_for_outage(world, actions.AFTER_RESTART)
         decisions: list[Event] = []
         while due := world.timers.pop(now):
             self._wake(*due)
@@ -76,7 +80,9 @@ class Core:
         self.judge.start_step()
         self._take(given)
         self._cascade(decisions)
-        while isinstance(given, inputs.Tick) and (world.unsettled or world.budget.changed):
+        while isinstance(given, inputs.Tick) and (
+            world.unsettled or world.budget.changed or remediation.has_turns(world)
+        ):
             cordons.settle(world)
             self._cascade(decisions)
         return decisions
@@ -88,6 +94,7 @@ class Core:
                 self._receive(given)
             case inputs.Tick() if self.judge.is_adopting:
                 _adopt_guards(world, self.judge.rules)
+                remedy_limits.adopt_settings(world)
                 self.judge.go_on_adopting()
             case inputs.Done():
                 scheduler_calls.done(world, given)
@@ -100,6 +107,7 @@ class Core:
             case inputs.Surveyed():
                 scheduler_calls.surveyed(world, given)
             case inputs.Ran(node, key, error) if name := world.record_of(node):
+                rung_results.from_command(world, name, key, error)
                 actions.end(world, name, key, "failed" if error else "done", error or "")
             case inputs.Delivered():
                 notices.delivered(world, given)
@@ -161,6 +169,9 @@ class Core:
             overrides.follow_restarts(world, event, shared)
         if levels := conditions.levels_in(event):
             node.over_limit = False
+            if node.remedies != levels.remedies and node.cordon:
+                world.unsettled[name] = None
+            node.remedies = levels.remedies
             if not shared:
                 machines.compare(world, event, levels)
             if levels.recent is not None:
@@ -175,7 +186,9 @@ class Core:
         if node.matches:
             evidence.apply(world, event, cleared, levels, shared)
         if "request" in event.data:
-            actions.answered(world, event)
+            _answered(world, event)
+        if node.ladder:
+            world.unsettled[name] = None
         if event.type == "device.replaced" and event.slot:
             for rule in self.judge.rules:
                 world.state.tallies.remove(rule.group_at(name, event.slot))
@@ -194,7 +207,7 @@ class Core:
             event = past.as_event(listing)
             if not shared:
                 evidence.apply_past(self.world, event)
-            actions.answered(self.world, event)
+            _answered(self.world, event)
             if past.agentseq in missed:
                 self.judge.event(event, _outlasts_its_event)
 
@@ -230,6 +243,11 @@ class Core:
                 commands.end_silence(world, key)
             else:
                 table.remove(key)
+
+
+def _answered(world: World, event: Event) -> None:
+    rung_results.from_node(world, event)
+    actions.answered(world, event)
 
 
 def _adopt_guards(world: World, rules: Sequence[Rule]) -> None:

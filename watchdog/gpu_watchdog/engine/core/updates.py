@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from typing import Literal, get_args
 
-from gpu_watchdog.engine.core import notices
+from gpu_watchdog.engine.core import notices, remedy_text
 from gpu_watchdog.engine.core.fault_text import Summary, step_for_outbreak
 from gpu_watchdog.engine.core.world import World, told_key
 from gpu_watchdog.model.actions import Notification, Outbreak
@@ -181,6 +181,7 @@ class _Reader:
         if told and summary.takes_node_out and not now.service:
             # It waited for the budget, and its fault has gone for the moment.
             now.service = told.service
+        now.remedy = _remedy(summary, told)
         is_news = not told or now.one_off or any(getattr(now, name) != getattr(told, name) for name in _GIST)
         return self._update(fault.id, keys, notification, told, now, is_news)
 
@@ -198,6 +199,9 @@ class _Reader:
         ended = [each for key in keys if (each := world.state.notices[key].notification).status == "resolved"]
         ends = summary.ends(world.now)
         was_out = any(each.takes_node_out for each in self._symptoms(fault))
+        action = notices.action_on(world, fault.node, not summary.takes_node_out) if was_out else None
+        if fault.attempts and not summary.takes_node_out:
+            action = " ".join(filter(None, (action, remedy_text.tried(fault.attempts))))
         return Notification(
             id=world.state.notices[keys[-1]].notification.id if keys else fault.id,
             status="resolved" if over else "updated" if told else "opened",
@@ -211,7 +215,8 @@ class _Reader:
             severity=summary.severity,
             opened=datetime.fromtimestamp(summary.opened, UTC),
             time=ended[-1].time if over and ended else datetime.fromtimestamp(world.now, UTC),
-            action=notices.action_on(world, fault.node, not summary.takes_node_out) if was_out else None,
+            action=action,
+            needs_person=summary.needs_person,
             ends=ended[-1].ends if over and ended else f"It ends {ends}." if ends else None,
             next_step=None if over else summary.next_step,
             owners=[] if over else summary.owners,
@@ -226,7 +231,7 @@ class _Reader:
         notification = self._notification(*sample[0], keys, told)
         by_action = defaultdict(list)
         for fault, summary in pairs if notification.status != "resolved" else ():
-            action = notices.action_on(world, fault.node, False) if summary.takes_node_out else None
+            action = notices.action_on(world, fault.node, False, in_brief=True) if summary.takes_node_out else None
             by_action[f"{summary.severity.capitalize()}: {action or 'The node is not cordoned.'}"].append(fault.node)
         count = len({node for nodes in by_action.values() for node in nodes})
         steps = [summary.step for _, summary in sample if summary.step]
@@ -239,6 +244,7 @@ class _Reader:
             most=max(count, told.most if told else 0),
             latest=max(_onset(self._symptoms(fault)) for fault in faults),
             in_service=sum(summary.takes_jobs for _, summary in pairs),
+            given_up=sum(summary.needs_person for _, summary in pairs),
             began=told.began if told else min(summary.opened for _, summary in pairs),
         )
         is_news = not told or _has_changed(told, now)
@@ -251,6 +257,7 @@ class _Reader:
             "next_step": step_for_outbreak(strongest(steps).next_step) if steps else notification.next_step,
             "owners": [owner for _, summary in sample for owner in summary.owners],
             "flapping": False,
+            "needs_person": False,
         }
         return self._update(self._wave, keys, notification.model_copy(update=whole), told, now, is_news)
 
@@ -270,8 +277,17 @@ class _Reader:
         return update
 
 
-_GIST = ("severity", "need", "service", "one_off")
+_GIST = ("severity", "need", "service", "one_off", "remedy")
 _FROM_CAUSE = ("incident", "rule", "gpu", "component", "event_type", "blame")
+
+
+def _remedy(summary: Summary, told: Told | None) -> str | None:
+    """Each rung is news when it begins and when it has worked, and so is giving up. The waits between them are not."""
+    if (ladder := summary.ladder) is None:
+        return None
+    if ladder.stage == "waiting":
+        return told.remedy if told else "waiting"
+    return f"{remedy_text.word(ladder)} {len(ladder.attempts)} {ladder.attempts[-1].step if ladder.attempts else ''}"
 
 
 def _onset(symptoms: list[Symptom]) -> float:
@@ -284,5 +300,6 @@ def _has_changed(told: Told, now: Told) -> bool:
     if now.severity != told.severity or needs.index(now.need) > needs.index(told.need):
         return True
     is_worse = now.nodes > told.nodes or now.latest > told.latest or now.in_service > told.in_service
+    is_worse |= now.given_up > told.given_up
     is_worse |= now.need == told.need and now.needing > told.needing
     return is_worse or now.nodes < MANY <= told.nodes

@@ -79,6 +79,11 @@ class World:
         """Nodes whose cordon or steps may no longer be what their incidents want."""
         self.finishing: set[str] = set()
         """Nodes that may have a match in the stage `served`."""
+        self.mending: set[str] = set()
+        """Nodes that are on a rung of the ladder."""
+        self.turns: dict[str, float] = {}
+        """Those that wait only for a place among them, and since when."""
+        self.is_replay = False
         self.chain: frozenset[str] = frozenset()
         """The rules that led to what is being decided. None of them may match it, or they would loop."""
         self.decided: deque[tuple[Event, frozenset[str]]] = deque()
@@ -96,6 +101,11 @@ class World:
     def pretends(self) -> bool:
         """Whether cordons and drains are only recorded."""
         return self.settings.dry_run or self.settings.scheduler is None
+
+    @property
+    def only_shows_remedies(self) -> bool:
+        """A replay cannot know what a remedy would have cured."""
+        return self.settings.dry_run or self.is_replay
 
     def new_id(self) -> str:
         self._ids += 1
@@ -155,7 +165,10 @@ class World:
             self.budget.count_cordon(name, node.cordon, +1)
         for match in node.matches:
             self.members[match.group].add(name)
-        if node.matches or node.cordon or node.conditions or node.steps or node.ask_at or not node.is_living:
+        if node.ladder and node.ladder.is_busy:
+            self.mending.add(name)
+        has_work = node.matches or node.cordon or node.ladder or node.conditions or node.steps or node.ask_at
+        if has_work or not node.is_living:
             self.unsettled[name] = None
             self.finishing.add(name)
             self.timers.set("node", name, 0)
@@ -173,6 +186,8 @@ class World:
         for group in {match.group for match in node.matches}:
             self.leave(group, name)
         self.lags.pop(name, None)
+        self.turns.pop(name, None)
+        self.mending.discard(name)
         self.state.nodes.remove(name)
         return node
 

@@ -125,7 +125,7 @@ class Liveness:
         while True:
             world = await self._channel.world()
             nodes = ((name, world.state.nodes.get(name)) for name in world.finishing)
-            served = {name: node for name, node in nodes if node and any(match.is_served for match in node.matches)}
+            served = {name: node for name, node in nodes if node and node.served}
             world.finishing, at_end = set(served), {name: at_end[name] for name in served if name in at_end}
             if not served:
                 await self._channel.change()

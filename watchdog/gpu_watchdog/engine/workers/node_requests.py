@@ -11,7 +11,8 @@ from gpu_watchdog.engine.core.actions import ON_NODE
 from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.model.events.conditions import fault_key
 from gpu_watchdog.model.records import Excuse, Requests, Task
-from gpu_watchdog.model.state import NodeState, State
+from gpu_watchdog.model.remedies import EXPIRES_AFTER, SELFTEST
+from gpu_watchdog.model.state import NodeState, State, Step
 from gpu_watchdog.model.subjects import escape, unescape
 from gpu_watchdog.store.records import decode
 
@@ -23,14 +24,26 @@ _OVERRIDDEN = "someone put the node back in service"
 
 
 def requests_of(node: NodeState | None) -> Requests:
-    if node is None or not (node.steps or node.excused or node.matches):
+    if node is None or not (node.steps or node.ladder or node.excused or node.matches):
         return _NOTHING
-    steps = node.under_way(*ON_NODE).values()
     overridden = {
         fault_key(each.event): Excuse(reason=_OVERRIDDEN, boot=node.boot) for each in node.matches if each.overridden
     }
-    tasks = {step.request: Task(kind=step.action, name=step.target or "") for step in steps}
+    tasks = {step.request: task for step in node.under_way(*ON_NODE).values() if (task := _task(node, step))}
     return Requests.of(tasks, node.excused | overridden)
+
+
+def _task(node: NodeState, step: Step) -> Task | None:
+    task, ladder = Task(kind=step.action, name=step.target or ""), node.ladder
+    if ladder and step is ladder.step:
+        attempt = ladder.attempts[-1]
+        task.gpus = [gpu.uuid for gpu in attempt.gpus if gpu.uuid]
+        if ladder.stage == "act":
+            task.sender, task.expires = ladder.sender, (attempt.acted or 0) + EXPIRES_AFTER
+            return None if node.cordon is None or node.cordon.in_doubt else task
+    elif task.name == SELFTEST and step.match and step.match.card:
+        task.gpus = [step.match.card]
+    return task
 
 
 class NodeRequests:

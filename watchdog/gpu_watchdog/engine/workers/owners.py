@@ -9,7 +9,9 @@ import structlog
 
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.engine import OWNER, EngineSettings
+from gpu_watchdog.engine.core import requeues
 from gpu_watchdog.engine.core.inputs import OwnersFound
+from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.model.actions import ActionError, Job, Notification, Scheduler
 from gpu_watchdog.model.allocations import Allocation
@@ -20,6 +22,7 @@ log = structlog.get_logger()
 
 _NODES_TO_NAME = 20
 _NAMING_SECONDS = 1.0
+_WAIT_FOR_REQUEUE = 45.0
 
 
 async def with_pod_names(bus: Bus, batch: list[Notification]) -> list[Notification]:
@@ -56,19 +59,28 @@ async def find_owners(channel: WorkerChannel, settings: EngineSettings, schedule
                 addressed[address].append(job.name)
             else:
                 log.warning("no address for a job's owner", owner=job.owner, job=job.name)
-        await channel.report(OwnersFound(key, addressed))
+        node = (await channel.world()).state.nodes.get(notification.node)
+        requeued = frozenset(job.name for job in jobs if node and job.id in requeues.requeued(node))
+        await channel.report(OwnersFound(key, addressed, requeued))
         return True
 
     while True:
         world = await channel.world()
         queued = ((key, world.state.notices[key]) for key in world.queues[OWNER])
-        unaddressed = list(islice(((key, notice.notification) for key, notice in queued if notice.to is None), 16))
+        new = ((key, notice.notification) for key, notice in queued if notice.to is None)
+        unaddressed = list(islice(((key, each) for key, each in new if not _awaits_requeue(world, each)), 16))
         if not unaddressed:
-            await channel.change()
+            await channel.change(_WAIT_FOR_REQUEUE / 3 if world.queues[OWNER] else None)
         elif all(await asyncio.gather(*(look_up(*item) for item in unaddressed))):
             retry.succeeded()
         else:
             await retry.failed()
+
+
+def _awaits_requeue(world: World, notification: Notification) -> bool:
+    """An owner must not be told to restart a job that is about to be requeued."""
+    is_new = world.now < notification.time.timestamp() + _WAIT_FOR_REQUEUE
+    return is_new and requeues.is_pending(world, notification.node)
 
 
 async def _jobs(notification: Notification, settings: EngineSettings, scheduler: Scheduler | None) -> list[Job]:

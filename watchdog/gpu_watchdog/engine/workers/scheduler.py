@@ -57,7 +57,18 @@ class SchedulerWorker:
                     if is_suspect(node, owners.get(self._names.of(name), "free")):
                         self._suspect.add(name)
                 self.sync_nodes(world, self._suspect)
+            try:
+                await self._restart_forgotten_clients()
+            except ActionError as error:
+                log.warning("cannot restart the programs that were stopped for a reset", error=str(error))
             await asyncio.sleep(interval)
+
+    async def _restart_forgotten_clients(self) -> None:
+        """On nodes that were forgotten in the middle of a reset, or after the state was lost."""
+        for theirs in await self._scheduler.with_clients_stopped():
+            nodes = (await self._channel.world()).state.nodes
+            if not any(node.clients_stopped and self._names.of(name) == theirs for name, node in nodes.items()):
+                await self._scheduler.restart_clients(theirs)
 
     async def _survey(self) -> dict[str, CordonOwner]:
         owners = await self._scheduler.survey()
@@ -96,12 +107,29 @@ class SchedulerWorker:
                 await retry.failed(pause=_DRAIN_POLL if isinstance(outcome, Draining) else None)
 
     async def _attempt(self, task: Task) -> Done | Draining:
-        name = self._names.of(task.node)
-        if task.kind == "cordon":
-            return Done(task, await self._scheduler.cordon(name, task.cordon or "", task.reason, task.held))
-        if task.kind == "release":
-            return Done(task, await self._scheduler.release(name, task.held))
-        owner = await self._scheduler.inspect(name, task.held)
-        if task.scope and owner == "ours" and (left := await self._scheduler.drain(name, task.scope)) != []:
-            return Draining(task, listing(((each, 1) for each in left or ()), 250))
-        return Done(task, owner, await self._scheduler.identify(name) if owner == "free" else None)
+        name, scheduler = self._names.of(task.node), self._scheduler
+        match task.kind:
+            case "cordon":
+                return Done(task, await scheduler.cordon(name, task.cordon or "", task.reason, task.held))
+            case "release":
+                return Done(task, await scheduler.release(name, task.held, task.rebooted))
+            case "restart_clients":
+                await scheduler.restart_clients(name)
+                return Done(task)
+            case "scheduler_reboot" if await scheduler.reboot(name):
+                return Done(task, "ours")
+        owner = await scheduler.inspect(name, task.held)
+        if owner != "ours" or task.kind == "inspect":
+            return Done(task, owner, await scheduler.identify(name) if owner == "free" else None)
+        if task.kind == "scheduler_reboot":
+            raise ActionError("the node's cordon changed just as it was to be rebooted", permanent=True)
+        if task.kind == "requeue":
+            requeued = await scheduler.requeue(name, task.job, task.even_running)
+            return Draining(task, "") if requeued is None else Done(task, owner, requeued=requeued)
+        if task.kind == "stop_clients":
+            left = await scheduler.stop_clients(name)
+        else:
+            left = await (
+                scheduler.drain_gpus(name, task.work) if task.work else scheduler.drain(name, task.scope or "all")
+            )
+        return Done(task, owner) if left == [] else Draining(task, listing(((each, 1) for each in left or ()), 250))

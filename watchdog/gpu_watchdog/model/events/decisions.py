@@ -144,7 +144,7 @@ class ActionFailed(_Decision):
 
     type = "action.failed"
     advises = "Fix the cause of the error; the engine's log has every attempt."
-    action: Literal["cordon", "release", "drain", "run", "check", "notify"]
+    action: Literal["cordon", "release", "drain", "run", "check", "notify", "restart_clients"]
     target: str | None = Field(None, description="The receiver, command or check")
     rule: str | None = None
     cause: str | None = None
@@ -157,10 +157,10 @@ class ActionFailed(_Decision):
 
 
 class ActionCompleted(_Decision):
-    """A drain or a command finished, or a dry run left out one of these or a check."""
+    """A drain or a command finished, or a job was requeued, or a dry run left out a drain, command or check."""
 
     type = "action.completed"
-    action: Literal["drain", "run", "check"]
+    action: Literal["drain", "run", "check", "requeue"]
     target: str | None = None
     rule: str
     cause: str

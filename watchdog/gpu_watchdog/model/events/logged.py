@@ -27,6 +27,8 @@ _XID_SIGNS: dict[int, tuple[str, Role]] = {
     120: ("Xid 120", "effect"),
     154: ("recovery", "effect"),
 }
+# No reset mends a power cable, or a memory row that could not be remapped.
+_FOR_A_PERSON: dict[int, Need] = {54: "inspect", 64: "replace"}
 
 
 class Logged(EventData):
@@ -80,7 +82,8 @@ class XidLogged(_Coded):
 
     def sign(self) -> Sign:
         kind, role = _XID_SIGNS.get(self.code, (f"Xid {self.code}", "cause"))
-        return super().sign()._replace(kind=kind, role=role)
+        sign = super().sign()
+        return Sign(kind, role, _FOR_A_PERSON.get(self.code, sign.need))
 
     def _what(self) -> str:
         return f"Xid {self.code} ({self.name})" if self.name else f"Xid {self.code}"

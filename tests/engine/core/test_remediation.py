@@ -1,0 +1,523 @@
+"""The ladder under the shipped rules, in virtual time."""
+
+import pytest
+
+from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Heartbeats
+from gpu_watchdog.model.snapshot import Owner
+from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
+
+SLURM = {"kind": "slurm"}
+PAGER = {"kind": "pagerduty", "routing_key": "k" * 32}
+JOB = {"pid": 7, "pod_uid": "a", "slurm_job": "12"}
+
+
+def survive_reset(rig, node="n1"):
+    rig.reach("reset_gpu", node)
+    rig.answer("reset_gpu", "failed", node, output="it is not supported")
+
+
+def survive_everything(rig, node="n1"):
+    survive_reset(rig, node)
+    rig.reach("reboot", node)
+    rig.answer("reboot", "failed", node, output="exit status 1")
+    rig.reach(None, node)
+    rig.running(node)["cycle"]("exit status 7")
+    rig.settle()
+
+
+def test_a_memory_error_ends_in_one_reset_of_that_gpu_and_the_nodes_return(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    task = rig.asked()["reset_gpu"][1]
+    assert (task.gpus, task.sender, task.expires) == (["GPU-n1-3"], "agent-n1/boot-1", rig.now + 300)
+    assert [each.work.indices for each in rig.called("evict")] == [(3,)]
+    assert (len(rig.called("stop_clients")), rig.called("restart_clients")) == (1, [])
+    rig.reset(3)
+    assert (len(rig.called("restart_clients")), rig.asked()["selftest"][1].gpus) == (1, ["GPU-n1-3"])
+    rig.answer("selftest")
+    rig.wait(299)
+    assert rig.cordoned
+    rig.wait(10)
+    assert (rig.story(), rig.cordoned) == (["started reset_gpu", "completed reset_gpu"], set())
+    assert [(each.tried, each.cured_by) for each in rig.state.unrecorded.values()] == [(["reset_gpu"], "reset_gpu")]
+    assert rig.state.nodes["n1"].ladder is None
+
+
+@pytest.mark.parametrize("scheduler", [{"kind": "kubernetes"}, SLURM, None])
+def test_xid_79_starts_at_the_reboot(mending, scheduler):
+    rig = mending(scheduler=scheduler)
+    rig.tell(fall_off_the_bus())
+    rig.reach(None if scheduler == SLURM else "reboot")
+    assert [each.scope for each in rig.called("evict")] == ["all"] * bool(scheduler)
+    assert len(rig.called("scheduler_reboot")) == (scheduler == SLURM)
+    rig.send("agent.stopped")
+    rig.step(Heartbeats(silent={"n1": 100}))
+    rig.wait(900, watching=False)
+    rig.reboot()
+    rig.answer("selftest", "skipped", output="there is no CUDA library")
+    rig.wait(610)
+    assert (rig.story(), rig.decided("node.silent")) == (["started reboot", "completed reboot"], [])
+    assert rig.decided("remediation.completed")[0]["detail"] == "the self-test was skipped: there is no CUDA library"
+    assert (len(rig.decided("node.released")), [each.rebooted for each in rig.called("release")]) == (
+        1,
+        [True] * bool(scheduler),
+    )
+
+
+def test_a_fault_that_survives_every_rung_goes_to_a_person_once(mending):
+    rig = mending(receivers={"ops": BOT, "pager": PAGER})
+    people = People(rig)
+    rig.tell(double_bit_error())
+    people.wait(2)
+    survive_reset(rig)
+    rig.reach("reboot")
+    people.wait(2)
+    rig.reboot()
+    rig.wait(1)
+    rig.send("xid.logged", gpu=3, **xid(48))
+    rig.reach(None)
+    rig.running()["cycle"]()
+    people.wait(2)
+    assert people.texts("pager") == []
+    rig.reboot()
+    rig.answer("selftest", "failed", output="GPU 3 read back wrong data")
+    people.wait(40)
+    rig.restart()
+    rig.wait(3 * 86_400)
+    people.wait(40)
+    steps = ("reset_gpu", "reboot", "run cycle")
+    assert rig.story() == [*(f"{verb} {step}" for step in steps for verb in ("started", "failed")), "exhausted"]
+    assert (rig.cordoned, [thread for thread, _ in people.messages["ops"]].count(None)) == ({"n1"}, 1)
+    for receiver in ("ops", "pager"):
+        [told] = [text for text in people.texts(receiver) if text.startswith("Needs a person")]
+        assert all(each in told for each in ("not supported", "is still there", "wrong data", "gpu-watchdog release"))
+    assert len(people.texts("pager")) == 1
+    rig.send("release.requested", by="ada")
+    assert not rig.cordoned
+
+
+def test_a_fault_that_is_mended_pages_nobody_and_has_one_thread(mending):
+    rig = mending(receivers={"ops": BOT, "pager": PAGER | {"min_severity": "critical"}})
+    people = People(rig)
+    rig.tell(double_bit_error())
+    people.wait(4)
+    rig.reach("reset_gpu")
+    people.wait(4)
+    rig.reset(3)
+    rig.answer("selftest")
+    people.wait(330)
+    assert [[each.missed for each in batch] for _, batch in people.messages["pager"]] == [[True]]
+    assert [thread for thread, _ in people.messages["ops"]] == [None, *["thread-1"] * 3]
+    said = ("will try to mend", "reset GPU 3", "worked: the self-test passed", "The step to reset GPU 3 worked")
+    assert [words in text for words, text in zip(said, people.texts(), strict=True)] == [True] * 4
+    assert "Nothing for now" in people.texts()[0]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda rig: (overheat(rig, "n1"), rig.wait(120)),
+        lambda rig: rig.send("repair.failed", gpu=3, kind="row_remap"),
+        lambda rig: rig.send("xid.logged", gpu=3, **xid(64)),
+        lambda rig: rig.send("xid.logged", gpu=3, **xid(54)),
+    ],
+)
+def test_some_faults_go_straight_to_a_person_whatever_else_is_wrong(mending, fault):
+    rig = mending(receivers={"ops": PAGER})
+    people = People(rig)
+    fault(rig)
+    rig.tell(double_bit_error())
+    people.wait(20)
+    assert (rig.story(), rig.asked(), rig.cordoned) == ([], {}, {"n1"})
+    assert people.messages["ops"]
+
+
+def test_a_repeat_offender_goes_to_a_person(mending):
+    rig = mending()
+    for _ in range(2):
+        rig.tell(double_bit_error())
+        rig.reach("reset_gpu")
+        rig.reset(3)
+        rig.answer("selftest")
+        rig.wait(3600)
+    rig.tell(double_bit_error())
+    rig.wait(60)
+    assert (rig.story().count("started reset_gpu"), rig.asked(), rig.cordoned) == (2, {}, {"n1"})
+
+
+def test_a_check_that_fails_with_the_gpu_does_not_stop_the_reboot_but_has_no_remedy_itself(mending):
+    rig = mending()
+    rig.send("check.failed", name="smi", status="critical", condition="check/smi/critical")
+    rig.wait(60)
+    assert rig.story() == []
+    rig.tell(fall_off_the_bus())
+    rig.reach("reboot")
+
+
+@pytest.mark.parametrize(
+    ("allowed", "first"),
+    [([], None), (["reboot"], "reboot"), (["run cycle"], "run cycle"), (["run other"], None)],
+)
+def test_only_the_steps_that_the_node_allows_are_taken(mending, allowed, first):
+    rig = mending(nodes=())
+    rig.join(remedies=allowed)
+    rig.tell(double_bit_error())
+    rig.wait(60)
+    assert (rig.story(), bool(rig.called("evict"))) == ([f"started {first}"] if first else [], bool(first))
+
+
+def test_nothing_is_done_to_a_node_that_someone_else_has_out_or_that_waits_for_the_budget(mending):
+    rig = mending(nodes=("n1", "n2", "n3"), max_cordoned=1, remediation={"at_once": 3})
+    rig.cluster["n1"] = "foreign"
+    for node in ("n1", "n2", "n3"):
+        rig.tell(double_bit_error(node))
+    rig.wait(60)
+    assert [rig.story(node) for node in ("n1", "n2", "n3")] == [[], ["started reset_gpu"], []]
+
+
+def uncordon(rig):
+    rig.cluster["n1"] = "lifted"
+    rig.settle(inspect=True)
+
+
+GUARDS = {
+    "hold": lambda rig: rig.send("hold.requested", by="ada"),
+    "silence": lambda rig: rig.silence(86_400, "n1"),
+    "override": uncordon,
+    "dry run": lambda rig: rig.restart(dry_run=True),
+    "release": lambda rig: rig.send("release.requested", by="ada"),
+    "switched off": lambda rig: (rig.restart(remediation=None), rig.settle()),
+}
+
+
+@pytest.mark.parametrize("guard", GUARDS)
+@pytest.mark.parametrize("stage", ["waiting", "drain", "act"])
+def test_each_guard_stops_the_ladder_at_each_stage_and_the_clients_return(mending, guard, stage):
+    rig = mending()
+    rig.tell(double_bit_error())
+    if stage == "drain":
+        rig.blocked["stop_clients"] = lambda task: Draining(task, "pod dcgm")
+    if stage != "waiting":
+        rig.reach(None)
+    GUARDS[guard](rig)
+    rig.blocked.clear()
+    for _ in range(30):
+        assert rig.asked() == {}
+        rig.wait(60)
+    if guard == "dry run":
+        rig.restart(dry_run=False, remediation=None)
+        rig.settle()
+    real = [each for each in rig.decided("remediation.started") if not each["dry_run"]]
+    assert (len(real), rig.state.nodes["n1"].clients_stopped) == (stage != "waiting", False)
+    assert bool(rig.called("restart_clients")) == (stage != "waiting")
+
+
+def test_a_dry_run_says_what_it_would_do_and_asks_nothing_of_anyone(mending):
+    rig = mending(dry_run=True, receivers={"ops": PAGER})
+    people = People(rig)
+    rig.tell(double_bit_error())
+    people.wait(10)
+    rig.wait(7200)
+    [started] = rig.decided("remediation.started")
+    assert (started["dry_run"], started["then"], rig.asked(), rig.calls) == (True, ["reboot", "run cycle"], {}, [])
+    assert "would reset GPU 3" in people.texts()[0]
+    rig.restart(dry_run=False)
+    rig.settle()
+    rig.reach("reset_gpu")
+
+
+def test_a_fault_that_goes_by_itself_during_the_drain_gets_no_reboot(mending):
+    rig = mending()
+    rig.send("device.lost")
+    rig.wait(5)
+    rig.send("device.recovered")
+    rig.wait(700)
+    assert (rig.story(), rig.cordoned) == (["started reboot", "called off reboot"], set())
+
+
+def test_a_symptom_that_needs_a_reboot_changes_the_step_and_another_gpu_joins_the_reset(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.wait(5)
+    rig.tell(double_bit_error(gpu=5))
+    rig.answer("idle")
+    assert rig.asked()["reset_gpu"][1].gpus == ["GPU-n1-3", "GPU-n1-5"]
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.wait(5)
+    rig.send("xid.logged", gpu=3, **xid(79))
+    rig.reach("reboot")
+    assert rig.story() == ["started reset_gpu", "called off reset_gpu", "started reboot"]
+
+
+def test_a_new_fault_on_another_gpu_gets_its_own_reset_and_a_relapse_climbs(mending):
+    rig = mending()
+    for gpu in (3, 5):
+        rig.tell(double_bit_error(gpu=gpu))
+        rig.reach("reset_gpu")
+        rig.reset(gpu)
+        rig.answer("selftest")
+    rig.tell(double_bit_error(gpu=5))
+    rig.reach("reboot")
+    assert rig.story() == [*["started reset_gpu", "completed reset_gpu"] * 2, "failed reset_gpu", "started reboot"]
+
+
+def test_jobs_that_the_agent_finds_on_the_gpu_are_drained_until_it_finds_none(mending):
+    rig = mending()
+    rig.send("ecc.errors", gpu=3, owners=[JOB])
+    rig.wait(5)
+    other, beside = Owner(pid=8, pod_uid="b"), Owner(pid=9, pod_uid="c")
+    rig.answer("idle", "failed", owners=[other], elsewhere=[beside], output="python (pid 8)")
+    [evicted] = rig.called("evict")
+    assert (evicted.work.owners, evicted.work.elsewhere, evicted.scope) == ((other, Owner(**JOB)), (beside,), None)
+    assert (list(rig.asked()), rig.called("stop_clients")) == (["idle"], [])
+    rig.answer("idle")
+    assert list(rig.asked()) == ["reset_gpu"]
+
+
+@pytest.mark.parametrize("blocker", ["pod a/b (kept by a disruption budget)", "python (pid 8)", "the node's agent"])
+def test_a_drain_past_its_deadline_names_what_blocks_it_and_goes_to_a_person(mending, blocker):
+    rig = mending(scheduler=None) if "pid" in blocker else mending()
+    if "pod" in blocker:
+        rig.blocked["evict"] = lambda task: Draining(task, blocker)
+    rig.tell(fall_off_the_bus())
+    rig.wait(5)
+    if "pid" in blocker:
+        rig.answer("idle", "failed", output=blocker)
+    rig.wait(3599)
+    assert rig.story() == ["started reboot"]
+    rig.wait(86_400)
+    [exhausted] = rig.decided("remediation.exhausted")
+    assert (exhausted["reason"].endswith(f"it waits for {blocker}"), exhausted["tried"], rig.asked()) == (True, [], {})
+
+
+def test_no_incident_ends_before_the_node_is_verified(mending):
+    rig = mending("- {name: lost, event: device.lost, actions: [cordon], remedy: reset_gpu}")
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.reboot()
+    rig.wait(100)
+    assert rig.cordoned
+    rig.answer("selftest")
+    rig.wait(1)
+    assert not rig.cordoned
+
+
+def test_a_self_test_that_cannot_run_is_repeated_and_never_climbs(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    rig.reset(3)
+    while "selftest" in rig.asked():
+        rig.answer("selftest", "unknown", output="cuInit failed")
+        rig.wait(30)
+    rig.wait(86_400)
+    assert (rig.story(), rig.cordoned) == (["started reset_gpu", "exhausted"], {"n1"})
+    assert "could not run: cuInit failed" in rig.decided("remediation.exhausted")[0]["reason"]
+
+
+@pytest.mark.parametrize(("status", "climbs"), [("critical", True), ("unknown", False)])
+def test_the_rules_own_check_is_part_of_the_proof(mending, status, climbs):
+    until = "until: {event: [device.reset, node.rebooted], check: diag}"
+    rig = mending(f"- {{name: ecc, event: ecc.errors, actions: [cordon], remedy: reset_gpu, {until}}}")
+    rig.send("ecc.errors")
+    rig.reach("reset_gpu")
+    rig.reset(0)
+    rig.wait(10)
+    assert rig.checks() == {}
+    rig.answer("selftest")
+    rig.wait(1)
+    rig.send("check.completed", name="diag", request=rig.checks()["diag"], passed=False, status=status)
+    rig.wait(10)
+    assert ("started reboot" in rig.story()) == climbs
+
+
+@pytest.mark.parametrize(("cure", "gpus"), [("device.reset", ["GPU-n1-0"]), ("device.replaced", [])])
+def test_the_built_in_check_is_asked_for_the_faulty_card_while_that_is_there(mending, cure, gpus):
+    rig = mending("- {name: ecc, event: ecc.errors, actions: [cordon], until: {event: device.reset, check: selftest}}")
+    rig.send("ecc.errors")
+    rig.send(cure)
+    rig.wait(1)
+    assert rig.asked()["check"][1].gpus == gpus
+
+
+def test_a_gpu_that_is_still_lost_after_the_boot_gets_time_and_then_the_next_rung(mending):
+    rig = mending()
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.reboot(cured=False)
+    rig.wait(359)
+    assert (rig.story(), rig.asked()) == (["started reboot"], {})
+    rig.wait(10)
+    assert rig.story() == ["started reboot", "failed reboot", "started run cycle"]
+
+
+def test_a_node_that_does_not_come_back_is_power_cycled_without_its_agent(mending):
+    rig = mending()
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.answer("reboot")
+    rig.send("agent.stopped")
+    rig.wait(1799, watching=False)
+    assert rig.running() == {}
+    rig.wait(10, watching=False)
+    rig.running()["cycle"]()
+    rig.reboot()
+    rig.answer("selftest")
+    rig.wait(610)
+    assert (rig.story()[-1], rig.cordoned) == ("completed run cycle", set())
+
+
+def test_a_command_that_has_the_machine_replaced_has_cured_it(mending):
+    rig = mending(remediation={"steps": [{"run": "cycle"}]})
+    rig.send("agent.restated", remedies=["run *"], conditions=[], cards={"a": "old"})
+    rig.tell(double_bit_error())
+    rig.reach(None)
+    rig.running()["cycle"]()
+    rig.send("agent.stopped")
+    rig._boots["n1"] += 1
+    rig.send("agent.started", cards={"a": "new"})
+    rig.wait(400)
+    assert (rig.story(), rig.cordoned) == (["started run cycle", "completed run cycle"], set())
+
+
+@pytest.mark.parametrize("permanent", [True, False])
+def test_a_reboot_through_slurm_is_never_asked_for_twice(mending, permanent):
+    rig = mending(scheduler=SLURM)
+    rig.blocked["scheduler_reboot"] = lambda task: Failed(task, "no answer", permanent)
+    rig.send("device.lost")
+    rig.reach(None)
+    rig.wait(6)
+    assert ("failed reboot" in rig.story()) == permanent
+    rig.wait(400)
+    assert (len(rig.called("scheduler_reboot")), rig.story()[1]) == (1, "failed reboot")
+
+
+@pytest.mark.parametrize("steps", [["reboot"], [{"run": "cycle"}]])
+def test_a_new_engine_waits_for_what_the_last_may_have_started(mending, steps):
+    rig = mending(scheduler=SLURM, remediation={"steps": steps})
+    rig.blocked["scheduler_reboot"] = lambda task: Draining(task, "")
+    rig.send("device.lost")
+    rig.reach(None)
+    rig.calls.clear()
+    rig.restart()
+    rig.wait(60)
+    assert (rig.called("scheduler_reboot"), rig.running()) == ([], {})
+    rig.reboot()
+    assert list(rig.asked()) == ["selftest"]
+
+
+def test_a_new_engine_sends_the_same_request_and_only_once_the_cordon_is_confirmed(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    before = rig.asked()
+    rig.restart()
+    assert rig.asked() == {}
+    rig.settle()
+    assert rig.asked() == before
+
+
+def test_a_step_that_the_agent_refuses_is_tried_again_up_to_the_days_limit(mending):
+    rig = mending(remediation={"max_per_day": 2})
+    rig.tell(double_bit_error())
+    for _ in range(2):
+        rig.reach("reset_gpu")
+        rig.restart()
+        rig.settle()
+        rig.answer("reset_gpu", "refused", output="it has expired")
+    assert rig.story() == [*["started reset_gpu", "called off reset_gpu"] * 2, "exhausted"]
+    assert "the limit; the agent refused: it has expired" in rig.decided("remediation.exhausted")[0]["reason"]
+
+
+def test_only_so_many_nodes_at_once_in_the_order_of_their_faults(mending):
+    nodes = ("n3", "n1", "n2")
+    rig = mending(nodes=nodes, remediation={"at_once": 1, "drain_timeout": "10m"}, receivers={"ops": PAGER})
+    people = People(rig)
+    for node in nodes:
+        rig.tell(double_bit_error(node))
+        rig.wait(1)
+    rig.reach("reset_gpu", "n3")
+    rig.restart()
+    rig.settle()
+    rig.wait(500)
+    assert [bool(rig.story(node)) for node in nodes] == [True, False, False]
+    rig.reset(3, node="n3")
+    rig.answer("selftest", node="n3")
+    assert [bool(rig.story(node)) for node in nodes] == [True, True, False]
+    people.wait(380)
+    assert "n2" not in "".join(people.titles())
+    people.wait(60)
+    assert "n2" in people.titles()[-1], "a node that waits for too long is paged"
+
+
+def test_remedies_stop_when_they_keep_failing_until_a_person_resumes_them(mending):
+    rig = mending(nodes=("n1", "n2", "n3"), remediation={"stop_after": 2})
+    people = People(rig)
+    for node in ("n1", "n2"):
+        rig.tell(double_bit_error(node))
+        survive_everything(rig, node)
+    rig.restart()
+    rig.tell(double_bit_error("n3"))
+    people.wait(60)
+    rig.wait(2 * 86_400)
+    assert (rig.story("n3"), len(rig.decided("remediation.stopped"))) == ([], 1)
+    assert any("remedies are stopped, since they failed on n1, n2" in text for text in people.texts())
+    rig.send("remediation.requested", "_fleet", None, by="ada")
+    rig.reach("reset_gpu", "n3")
+    assert rig.story("n1")[-1] == "exhausted"
+
+
+def test_a_person_can_reboot_a_healthy_node_and_that_is_no_fault(mending):
+    rig = mending()
+    for _ in range(5):
+        rig.send("remediation.requested", gpu=None, by="ada")
+        assert rig.cordoned
+        rig.reach("reboot")
+        rig.reboot()
+        rig.answer("selftest")
+        rig.wait(10)
+        assert not rig.cordoned
+    assert (rig.state.unrecorded, rig.state.incidents, rig.state.nodes["n1"].cordons) == ({}, {}, [])
+
+
+def test_a_person_can_start_the_ladder_again_at_any_step(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    survive_everything(rig)
+    rig.send("remediation.requested", gpu=None, by="ada", step="reboot")
+    rig.reach("reboot")
+    rig.reboot()
+    rig.answer("selftest")
+    rig.wait(310)
+    assert (rig.story()[-2:], rig.cordoned) == (["started reboot", "completed reboot"], set())
+
+
+def test_a_request_that_no_engine_read_for_hours_starts_nothing(mending):
+    rig = mending()
+    rig.read("remediation.requested", gpu=None, by="ada")
+    rig.now += 7200
+    rig.settle()
+    rig.wait(60)
+    assert (rig.asked(), rig.story()) == ({}, ["exhausted"])
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_a_job_that_the_hardware_hit_is_requeued_once_and_a_running_one_only_for_a_drain(mending, allowed):
+    rig = mending(nodes=(), scheduler=SLURM | {"requeue": True})
+    rig.join(remedies=["reboot"] * allowed)
+    rig.blocked["requeue"] = lambda task: Done(task, "ours", requeued=True)
+    rig.send("xid.logged", gpu=3, owners=[JOB], **xid(79))
+    rig.send("device.lost", gpu=3, owners=[JOB])
+    rig.restart()
+    rig.wait(60)
+    assert [(each.job, each.even_running) for each in rig.called("requeue")] == [("12", allowed)]
+    assert [(each["action"], each["target"]) for each in rig.decided("action.completed")] == [("requeue", "12")]
+
+
+def test_heat_requeues_no_job(mending):
+    rig = mending(scheduler=SLURM | {"requeue": True})
+    overheat(rig, "n1", owners=[JOB])
+    rig.wait(200)
+    assert (rig.cordoned, rig.called("requeue")) == ({"n1"}, [])

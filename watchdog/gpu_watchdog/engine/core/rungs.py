@@ -1,0 +1,97 @@
+"""Which step of the ladder a node needs next, and whether the watchdog may take it."""
+
+from gpu_watchdog.engine.core import matches, remedy_limits
+from gpu_watchdog.engine.core.world import World
+from gpu_watchdog.model.remedies import Attempt, allows
+from gpu_watchdog.model.snapshot import Gpu
+from gpu_watchdog.model.state import Ladder, Match, NodeState
+
+
+def faults(world: World, name: str) -> list[Match]:
+    """The matches that keep the node out for a real fault."""
+    holding = matches.holding(world, name)
+    return [each for each in holding if not (each.policy.is_operators or each.event.data.get("drill"))]
+
+
+def lasting(world: World, name: str, ladder: Ladder) -> list[Match]:
+    """Those whose fault is there now. One that only time can end counts if it has shown since the last remedy."""
+    active = (each for each in faults(world, name) if each.stage == "active" and not each.policy.manual)
+    return [each for each in active if each.condition_open or each.awaits_event or each.shown > ladder.treated]
+
+
+def is_needed(world: World, name: str, ladder: Ladder) -> bool:
+    return bool(ladder.request or ladder.unproven or lasting(world, name, ladder))
+
+
+def why_a_person(world: World, name: str, ladder: Ladder) -> str | None:
+    """Why no remedy is to be tried at all. A person's own request overrules each of these."""
+    if ladder.request:
+        return None
+    for policy in (match.policy for match in faults(world, name)):
+        if policy.run:
+            return f"{policy.rule} runs a command of its own"
+        if policy.remedy == "none" or policy.manual:
+            return f"{policy.rule} is left to a person"
+    present = lasting(world, name, ladder)
+    if present and not any(match.policy.remedy for match in present):
+        return f"{present[0].policy.rule} has no remedy"
+    if (present or ladder.unproven) and remedy_limits.is_stopped(world.state):
+        return "remedies are stopped across the fleet"
+    return None
+
+
+def ahead(world: World, name: str, ladder: Ladder) -> list[Attempt]:
+    """The steps that are left for this node, the next first."""
+    settings, request = world.settings.remediation, ladder.request
+    assert settings
+    rungs, present = settings.rungs, [each for each in lasting(world, name, ladder) if each.policy.remedy]
+    done = [each for each in ladder.attempts if each.acted is not None]
+    least = request.step if request and request.step else None
+    if least is None and any(match.policy.remedy == "reboot" for match in present):
+        least = "reboot"
+    gpus = [] if least not in (None, "reset_gpu") else (request and request.gpus) or _gpus(present)
+    # A reset is repeated only for other GPUs.
+    was_reset = {gpu.uuid for each in done for gpu in each.gpus}
+    can_reset = bool(gpus) and was_reset.isdisjoint(gpu.uuid for gpu in gpus)
+    can_reset &= all(each.step == "reset_gpu" and each.outcome == "verified" for each in done)
+    passed = [rungs.index(each.step) + 1 for each in done if each.step in rungs and each.step != "reset_gpu"]
+    allowed = rungs if world.is_replay else world.state.nodes[name].remedies or []
+    return [
+        Attempt(step=rung, gpus=gpus if rung == "reset_gpu" else [], began=world.now)
+        for rung in rungs[max([rungs.index(least) if least in rungs else 0, *passed]) :]
+        if allows(allowed, rung) and (can_reset or rung != "reset_gpu")
+    ]
+
+
+def _gpus(present: list[Match]) -> list[Gpu]:
+    """Those to reset. None, unless each fault is on a card that nvidia-smi can be given."""
+    gpus = [Gpu.model_validate(match.event.data.get("gpu") or {}) for match in present]
+    if not all(gpu.uuid and gpu.vendor == "nvidia" for gpu in gpus):
+        return []
+    return sorted({gpu.uuid: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci or "")
+
+
+def is_ours(world: World, node: NodeState) -> bool:
+    """Whether we have the node out, or would have. With no scheduler there is nothing else to hold it by."""
+    if (cordon := node.cordon) is None:
+        return False
+    if cordon.phase == "simulated":
+        return world.pretends
+    # Each new symptom has the cordon confirmed again.
+    return cordon.phase == "held" or (cordon.phase == "applying" and cordon.announced and not cordon.taken_over)
+
+
+def hindrance(world: World, name: str) -> str | None:
+    """Why nothing may be done to the node for now."""
+    node = world.state.nodes[name]
+    if node.is_held or (node.cordon and node.cordon.by_hand):
+        return "an operator holds the node"
+    if node.is_overridden:
+        return "someone put the node back in service"
+    if not is_ours(world, node) or node.is_missing or node.presence in ("off", "gone"):
+        return "the watchdog does not have the node cordoned"
+    if any(world.state.is_silenced(name, match.policy.rule) for match in matches.holding(world, name)):
+        return "the node is silenced"
+    if not node.is_known_whole:
+        return "the engine has missed events, or several agents use the node's name"
+    return None
