@@ -15,7 +15,7 @@ kind: ClusterRole
 metadata:
   name: gpu-watchdog
 rules:
-  # Cordon, taint and label; following what each node advertises.
+  # Cordon, taint and label; pausing the GPU Operator's operands; following what each node advertises.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch, patch]

@@ -8,7 +8,7 @@ import pytest
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.model.actions import ActionError, Job
 from gpu_watchdog.model.snapshot import Owner
-from gpu_watchdog.schedulers.slurm import scheduler as adapter
+from gpu_watchdog.schedulers.slurm import commands
 from support.parts import eventually
 from support.slurm import NODES
 
@@ -18,19 +18,6 @@ OURS = "gpu-watchdog: lost [gpuwatchdog]"
 @pytest.fixture
 def watchdog(slurm, open_adapter):
     return open_adapter(slurm.config)
-
-
-@pytest.fixture
-def wrapped(slurm, open_adapter, tmp_path):
-    """Opens an adapter whose programs run a line of shell first, in which $real is the real program."""
-
-    def wrapped(line):
-        for name in ("scontrol", "squeue"):
-            (tmp_path / name).write_text(f'#!/bin/sh\nreal={slurm.bin / name}\n{line}\nexec $real "$@"\n')
-            (tmp_path / name).chmod(0o755)
-        return open_adapter(slurm.config, scontrol=tmp_path / "scontrol")
-
-    return wrapped
 
 
 async def test_a_node_is_drained_with_our_reason_and_undrained(slurm, watchdog):
@@ -125,7 +112,8 @@ async def test_a_survey_tells_ours_from_a_persons_and_another_fleets(slurm, watc
 @pytest.mark.parametrize("name", ["ALL", "all", "n[1-9]", "n1,n2", "n1 n2", "n1\n", "-a", "", "localhost", "n9", "N1"])
 async def test_a_name_that_is_not_exactly_one_node_never_reaches_an_update(slurm, wrapped, tmp_path, name):
     watchdog = wrapped(f'[ "$1" != update ] || touch {tmp_path}/updated')
-    for call in (watchdog.inspect(name), watchdog.cordon(name, "c1", "lost"), watchdog.drain(name, "all")):
+    calls = watchdog.inspect(name), watchdog.cordon(name, "c1", "lost"), watchdog.drain(name, "all")
+    for call in (*calls, watchdog.reboot(name)):
         with pytest.raises(ActionError, match="has no node") as raised:
             await call
         assert raised.value.permanent
@@ -147,7 +135,7 @@ async def test_after_a_failed_read_nothing_is_written(slurm, wrapped, read):
 
 @pytest.mark.parametrize(("limit", "value", "problem"), [("TIMEOUT", 0, "timed out"), ("MAX_OUTPUT", 900, "limit")])
 async def test_a_late_or_cut_answer_is_an_error(watchdog, monkeypatch, limit, value, problem):
-    monkeypatch.setattr(adapter, limit, value)
+    monkeypatch.setattr(commands, limit, value)
     with pytest.raises(ActionError, match=problem):
         await watchdog.survey()
 
@@ -217,7 +205,7 @@ async def test_requeue_leaves_the_tasks_of_an_array_that_run_on_other_nodes(slur
 
 async def test_a_job_known_only_by_its_sluid_still_leads_to_a_user(slurm, watchdog):
     (job,) = await watchdog.jobs("n1", [Owner(pid=1, slurm_job="s5K1KKYAYG5D00", user="daemon")])
-    assert job.owner == "daemon"
+    assert (job.owner, job.id) == ("daemon", "s5K1KKYAYG5D00")
 
 
 async def test_a_job_leads_to_its_own_user_even_after_it_ends(slurm, watchdog):
@@ -226,7 +214,8 @@ async def test_a_job_leads_to_its_own_user_even_after_it_ends(slurm, watchdog):
     owners = [Owner(pid=1, slurm_job=job, user="root"), Owner(pid=2, slurm_job=job), Owner(pid=3, user="root")]
     assert await watchdog.jobs("n1", owners) == [Job(f"llama|7b (job {job})", "daemon")]
     slurm.cancel_jobs()
-    assert await watchdog.jobs("n1", owners) == [Job(f"llama|7b (job {job})", "daemon")]
+    (found,) = await watchdog.jobs("n1", owners)
+    assert (found, found.id) == (Job(f"llama|7b (job {job})", "daemon"), job)
 
 
 async def test_a_job_that_slurm_cannot_name_falls_back_on_the_user_of_the_process(watchdog, wrapped):

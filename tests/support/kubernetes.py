@@ -20,6 +20,7 @@ from support.parts import ROOT, free_port, program
 
 NODES = "/api/v1/nodes"
 BUDGETS = "/apis/policy/v1/namespaces/{}/poddisruptionbudgets"
+OPERAND_PODS = "/api/v1/namespaces/gpu-operator/pods"
 
 
 class Cluster:
@@ -203,6 +204,53 @@ class Cluster:
         for namespace in self.api("GET", "/api/v1/namespaces")["items"]:
             if namespace["metadata"].get("annotations"):
                 self.add_namespace(namespace["metadata"]["name"])
+
+
+class GpuOperator:
+    """Plays the GPU Operator and the DaemonSet controller for some nodes. It acts only when `sync` is called."""
+
+    PREFIX = "nvidia.com/gpu.deploy."
+    CLIENTS = frozenset({"device-plugin", "gpu-feature-discovery", "dcgm", "dcgm-exporter"})
+    """The operands that hold the driver open."""
+    OPERANDS = CLIENTS | {"driver", "container-toolkit", "operator-validator", "client"}
+
+    def __init__(self, cluster, *nodes):
+        self._cluster, self._nodes = cluster, nodes
+        cluster.add_namespace("gpu-operator")
+        self.sync()
+
+    def labels(self, node):
+        """The values of the node's deploy labels, by operand."""
+        labels = self._cluster.node(node)["metadata"]["labels"]
+        return {key.removeprefix(self.PREFIX): value for key, value in labels.items() if key.startswith(self.PREFIX)}
+
+    def label(self, node, values):
+        labels = {self.PREFIX + operand: value for operand, value in values.items()}
+        self._cluster.api("PATCH", f"{NODES}/{node}", {"metadata": {"labels": labels}})
+
+    def pods(self, node):
+        """The metadata of the operands' pods on the node, terminating ones too, by operand."""
+        pods = self._cluster.api("GET", f"{OPERAND_PODS}?fieldSelector=spec.nodeName={node}")["items"]
+        return {pod["metadata"]["labels"]["app"]: pod["metadata"] for pod in pods}
+
+    def sync(self):
+        """Fill in missing or empty labels, and match the pods to them. A pod terminates until the next call."""
+        for node in self._nodes:
+            labels = self.labels(node)
+            if unset := {operand: "true" for operand in self.OPERANDS if not labels.get(operand)}:
+                self.label(node, unset)
+            wanted, pods = {operand for operand, value in (labels | unset).items() if value == "true"}, self.pods(node)
+            for operand, pod in pods.items():
+                if "deletionTimestamp" in pod:
+                    self._cluster.api("DELETE", f"{OPERAND_PODS}/{pod['name']}?gracePeriodSeconds=0")
+                elif operand not in wanted:
+                    self._cluster.api("DELETE", f"{OPERAND_PODS}/{pod['name']}")
+            for operand in wanted - pods.keys():
+                owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": operand, "uid": "u", "controller": True}
+                metadata = {"labels": {"app": operand}, "ownerReferences": [owner]}
+                spec = {"nodeSelector": {self.PREFIX + operand: "true"}}
+                name = f"nvidia-{operand}-{node}"
+                self._cluster.add_pod(name, node, namespace="gpu-operator", limits={}, metadata=metadata, spec=spec)
 
 
 @pytest.fixture(scope="session")

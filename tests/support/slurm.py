@@ -1,17 +1,19 @@
 """A real Slurm cluster of four nodes, n1 to n4, with eight stand-in GPUs each and an administrator's helpers.
 
-Power saving is on, and n4 is a cloud node. Slurm's reboot and power programs do nothing: the helpers play the machine's
-part, by stopping and starting its slurmd.
+Power saving is on, and n4 is a cloud node. Slurm's power programs do nothing, and its reboot program only counts its
+runs: the helpers play the machine's part, by stopping and starting its slurmd.
 """
 
 import os
 import pwd
 import re
 import shutil
+import signal
 import stat
 import subprocess
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -44,14 +46,14 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
-ReturnToService=1
+ReturnToService={return_to_service}
 KillWait=2
-RebootProgram=/bin/true
+RebootProgram={folder}/count-reboot
 SuspendProgram=/bin/true
 ResumeProgram=/bin/true
 SuspendTime=86400
 SuspendTimeout=1
-ResumeTimeout=600
+ResumeTimeout={resume_timeout}
 SlurmctldParameters=power_save_interval=1
 GresTypes=gpu,shard,mps
 NodeName=DEFAULT CPUs=8 RealMemory=1000
@@ -76,7 +78,7 @@ class SlurmCluster:
         self._gpus = dict.fromkeys(NODES, 8)
         self._booted = {}
 
-    def start(self):
+    def start(self, return_to_service=1, resume_timeout=600):
         folder = self.folder
         folder.chmod(0o755)
         for name in ("bin", "state", "dev", *(f"spool/{node}" for node in NODES)):
@@ -86,7 +88,11 @@ class SlurmCluster:
             os.mknod(folder / f"dev/gpu{index}", stat.S_IFCHR | 0o666, Path(os.devnull).stat().st_rdev)
         self._write_gres()
         nodes = "\n".join(map(_node_line, NODES))
-        self.conf.write_text(CONF.format(folder=folder, port=free_port(), nodes=nodes) + settings)
+        chosen = {"return_to_service": return_to_service, "resume_timeout": resume_timeout}
+        self.conf.write_text(CONF.format(folder=folder, port=free_port(), nodes=nodes, **chosen) + settings)
+        (folder / "reboots").touch()
+        (folder / "count-reboot").write_text(f'#!/bin/sh\necho "$DAEMON_NAME" >> {folder}/reboots\n')
+        (folder / "count-reboot").chmod(0o755)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
 
@@ -135,7 +141,7 @@ class SlurmCluster:
             namespaces += ["--mount", "--propagation=private"]
             setup += f" && mount --bind {self.folder}/lib /usr/lib/{newer('usr/lib/*-linux-gnu').name}"
         argv = ["unshare", *namespaces, "sh", "-c", f'{setup} && exec "$@"', "-", self.bin / daemon, "-D", *options]
-        self.daemons.start(name, *argv, env=self.env)
+        self.daemons.start(name, *argv, env=self.env | {"DAEMON_NAME": name})
 
     def _start_slurmd(self, node, *options):
         self._start_daemon(node, "slurmd", "-N", node, "-d", self.bin / "slurmstepd", *options)
@@ -144,6 +150,15 @@ class SlurmCluster:
         if process := self.daemons.processes.pop(node, None):
             process.kill()
             process.wait()
+
+    @contextmanager
+    def frozen(self, node):
+        """The node's slurmd hangs meanwhile, so a job that ends there stays COMPLETING."""
+        self.daemons.processes[node].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.daemons.processes[node].send_signal(signal.SIGCONT)
 
     def run(self, name, *arguments, **options):
         argv = [self.bin / name, *arguments]
@@ -201,9 +216,16 @@ class SlurmCluster:
         self.request_reboot(node, *arguments)
         self.finish_reboot(node, gpus)
 
-    def request_reboot(self, node, *arguments):
-        # Slurm would take a boot in the same second for the answer to this request.
+    def reboots(self, node):
+        """How often the node's slurmd has run the RebootProgram in this test. `finish_reboot` brings the node back."""
+        return (self.folder / "reboots").read_text().split().count(node)
+
+    def wait_past_boot(self, node):
+        """Slurm would take a boot in the same second for the answer to a request to reboot."""
         self.daemons.wait_until(lambda: time.time() >= int(self._booted.get(node, 0)) + 2)
+
+    def request_reboot(self, node, *arguments):
+        self.wait_past_boot(node)
         self.run("scontrol", "reboot", *arguments, node)
 
     def finish_reboot(self, node, gpus=8):
@@ -237,6 +259,10 @@ class SlurmCluster:
     def job_state(self, job):
         return self.run("squeue", "-h", "--states=all", "-j", job, "-o%T").split()[0]
 
+    def restarts(self, job):
+        """How often the job has been requeued."""
+        return int(self.run("squeue", "-h", "--states=all", "-j", job, "-ORestartCnt").split()[0])
+
     def cancel_jobs(self):
         self.run("scancel", "--partition=gpu")
         self.daemons.wait_until(lambda: not self.run("squeue", "-h"))
@@ -257,6 +283,9 @@ class SlurmCluster:
             if self.reason(node):
                 # No command erases a reason, but this one reads as if there were none.
                 self.update(node, "reason=none")
+        for node in NODES:
+            self.wait_past_boot(node)
+        (self.folder / "reboots").write_text("")
 
 
 def _node_line(node):
@@ -267,21 +296,40 @@ def _node_line(node):
     )
 
 
-@pytest.fixture(scope="session")
-def slurm_cluster():
+@contextmanager
+def running_cluster(**settings):
     if os.geteuid() != 0:
         missing("Slurm's daemons need root")
     # Not under pytest's own folder, which a job's user cannot enter.
     with tempfile.TemporaryDirectory(prefix="slurm-") as folder:
         cluster = SlurmCluster(Path(folder))
         try:
-            cluster.start()
+            cluster.start(**settings)
             yield cluster
         finally:
             cluster.daemons.stop()
+
+
+@pytest.fixture(scope="session")
+def slurm_cluster():
+    with running_cluster() as cluster:
+        yield cluster
 
 
 @pytest.fixture
 def slurm(slurm_cluster):
     yield slurm_cluster
     slurm_cluster.clear()
+
+
+@pytest.fixture
+def wrapped(slurm, open_adapter, tmp_path):
+    """Opens an adapter whose programs run a line of shell first, in which $real is the real program."""
+
+    def wrapped(line):
+        for name in ("scontrol", "squeue"):
+            (tmp_path / name).write_text(f'#!/bin/sh\nreal={slurm.bin / name}\n{line}\nexec $real "$@"\n')
+            (tmp_path / name).chmod(0o755)
+        return open_adapter(slurm.config, scontrol=tmp_path / "scontrol")
+
+    return wrapped

@@ -1,9 +1,9 @@
-"""Reads whose cordon a node carries, and works out the patches that add and remove ours. No I/O."""
+"""Reads our marks on a node, and works out the patches that add and remove them. No I/O."""
 
 import hashlib
 import re
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from lightkube.models.core_v1 import NodeCondition, NodeSpec, Taint
 from lightkube.models.meta_v1 import ObjectMeta
@@ -15,7 +15,24 @@ from gpu_watchdog.schedulers.kubernetes import Settings, TaintSettings
 
 CONDITION = "GPUUnhealthy"
 
+OPERANDS = tuple(
+    f"nvidia.com/gpu.deploy.{operand}"
+    for operand in (
+        "device-plugin",
+        "gpu-feature-discovery",
+        "dcgm",
+        "dcgm-exporter",
+        "dcgm-dra",
+        "dcgm-exporter-dra",
+        "nvsm",
+    )
+)
+"""The labels that run the GPU Operator's clients of the driver. The DRA plugin stays: no GPU pod can end without it."""
+PAUSED = "paused-for-gpu-reset"
+"""The operator refills a label that is missing or empty, and "false" could not be told from a person's."""
+
 Patch = dict[str, Any]
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Mark(BaseModel):
@@ -27,6 +44,13 @@ class Mark(BaseModel):
     taint: TaintSettings | None = None
 
 
+class Paused(BaseModel):
+    """Stored on the node, apart from the cordon's mark, which a person may remove. The values to put back."""
+
+    version: Literal[1] = 1
+    labels: dict[str, str] = Field(default_factory=dict)
+
+
 class Marks:
     def __init__(self, settings: Settings, fleet: str) -> None:
         self._settings = settings
@@ -34,6 +58,8 @@ class Marks:
         if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,53}", fleet):
             fleet = hashlib.sha256(fleet.encode()).hexdigest()[:16]  # The name would not fit in a key.
         self.label, self._mark, self._reason = (f"gpu-watchdog/{fleet}.{k}" for k in ("cordoned", "cordon", "reason"))
+        self.paused = f"gpu-watchdog/{fleet}.paused"
+        """Both a label and an annotation."""
 
     def owner(self, node: Node) -> CordonOwner:
         marked = self._mark in (_metadata(node).annotations or {})
@@ -55,11 +81,7 @@ class Marks:
         )
 
     def read(self, node: Node) -> Mark:
-        try:
-            return Mark.model_validate_json((_metadata(node).annotations or {}).get(self._mark, "{}"))
-        except ValidationError:
-            problem = f"the annotation {self._mark} was edited or is from a newer gpu-watchdog; upgrade, or remove it"
-            raise ActionError(problem, permanent=True) from None
+        return _stored(Mark, node, self._mark)
 
     def cordon(self, node: Node, cordon_id: str, reason: str) -> Patch | None:
         mark = self.read(node)
@@ -94,8 +116,34 @@ class Marks:
         labels.pop(self.label, None)
         annotations = {key: None for key in (self._mark, self._reason) if key in (_metadata(node).annotations or {})}
         spec = _taint_changes(node, taints) | ({"unschedulable": None} if self.owner(node) == "ours" else {})
-        changes = (annotations, _label_changes(node, labels), spec)
+        record, operands = self._unpause(node)
+        changes = (annotations | record, _label_changes(node, labels) | operands, spec)
         return _patch(node, *changes) if any(changes) else None
+
+    def stop_clients(self, node: Node) -> Patch | None:
+        labels = _metadata(node).labels or {}
+        running = {key: "true" for key in OPERANDS if labels.get(key) == "true"}
+        if not running or self.owner(node) != "ours":
+            return None
+        record = Paused(labels=_stored(Paused, node, self.paused).labels | running)
+        paused = dict.fromkeys(running, PAUSED) | {self.paused: "true"}
+        return _patch(node, {self.paused: record.model_dump_json()}, paused, {})
+
+    def restart_clients(self, node: Node) -> Patch | None:
+        changes = self._unpause(node)
+        return _patch(node, *changes, {}) if any(changes) else None
+
+    def _unpause(self, node: Node) -> tuple[Patch, Patch]:
+        """The changes to the annotations and to the labels."""
+        labels, old = _metadata(node).labels or {}, _stored(Paused, node, self.paused).labels
+        restored: Patch = {key: value for key, value in old.items() if labels.get(key) == PAUSED}
+        # A driver upgrade appends to our value, and puts ours back when it ends. Those labels stay on record.
+        later = {key: value for key, value in old.items() if labels.get(key, "").startswith(f"{PAUSED}_")}
+        record = Paused(labels=later).model_dump_json() if later else None
+        if not later and self.paused in labels:
+            restored[self.paused] = None
+        unchanged = record == (_metadata(node).annotations or {}).get(self.paused)
+        return {} if unchanged else {self.paused: record}, restored
 
     def set_condition(self, node: Node, reason: str, now: datetime) -> Patch | None:
         old, message = _condition(node), f"{self.manager}: {reason}"
@@ -115,6 +163,14 @@ class Marks:
 
     def _annotations(self, mark: Mark, reason: str) -> Patch:
         return {self._mark: mark.model_dump_json(exclude_none=True), self._reason: reason}
+
+
+def _stored(model: type[Stored], node: Node, annotation: str) -> Stored:
+    try:
+        return model.model_validate_json((_metadata(node).annotations or {}).get(annotation, "{}"))
+    except ValidationError:
+        problem = f"the annotation {annotation} was edited or is from a newer gpu-watchdog; upgrade, or remove it"
+        raise ActionError(problem, permanent=True) from None
 
 
 def _metadata(node: Node) -> ObjectMeta:

@@ -23,6 +23,8 @@ class Workload:
     leaving: bool
     resources: set[str]
     has_claims: bool
+    runs_for: set[str]
+    """The node labels that a DaemonSet's pod depends on. Empty for a pod that has finished."""
 
     def asks_for(self, patterns: Sequence[str]) -> bool:
         """A pod with a dynamic resource claim counts: the claim does not say what kind of device it is for."""
@@ -35,19 +37,18 @@ def _workload(pod: Pod) -> Workload:
     containers = [*pod.spec.containers, *(pod.spec.initContainers or [])] if pod.spec else []
     # The server copies limits into requests, and writes every zero as "0".
     requests = [container.resources.requests or {} for container in containers if container.resources]
+    daemon = any(owner.controller and owner.kind == "DaemonSet" for owner in metadata.ownerReferences or [])
+    finished = bool(pod.status and pod.status.phase in ("Succeeded", "Failed"))
     return Workload(
         namespace=metadata.namespace or "",
         name=metadata.name or "",
         uid=metadata.uid or "",
         annotations=annotations,
-        movable=not (
-            any(owner.controller and owner.kind == "DaemonSet" for owner in metadata.ownerReferences or [])
-            or "kubernetes.io/config.mirror" in annotations
-            or (pod.status and pod.status.phase in ("Succeeded", "Failed"))
-        ),
+        movable=not (daemon or finished or "kubernetes.io/config.mirror" in annotations),
         leaving=metadata.deletionTimestamp is not None,
         resources={name for request in requests for name, amount in request.items() if amount != "0"},
         has_claims=bool(pod.spec and pod.spec.resourceClaims),
+        runs_for=set(pod.spec.nodeSelector or ()) if pod.spec and daemon and not finished else set(),
     )
 
 

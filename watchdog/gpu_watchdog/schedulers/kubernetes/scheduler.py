@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -13,13 +13,14 @@ from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import Event, Node
 
 from gpu_watchdog.model.actions import ActionError, CordonOwner, Diagnosis, DrainScope, Job, UnknownNodeError
+from gpu_watchdog.model.remedies import GpuWork
 from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.schedulers.kubernetes import Settings
 from gpu_watchdog.schedulers.kubernetes.connection import connect, explained, is_gone
 from gpu_watchdog.schedulers.kubernetes.deferred_writes import DeferredWrites
-from gpu_watchdog.schedulers.kubernetes.marks import Marks, Patch
-from gpu_watchdog.schedulers.kubernetes.pods import evict, jobs_of, pods_on
+from gpu_watchdog.schedulers.kubernetes.marks import OPERANDS, Marks, Patch
+from gpu_watchdog.schedulers.kubernetes.pods import Workload, evict, jobs_of, pods_on
 from gpu_watchdog.schedulers.kubernetes.rights import check_rights
 
 log = structlog.get_logger()
@@ -94,12 +95,12 @@ class Kubernetes:
         await self._deferred.soon(node, write_status)
         return "ours"
 
-    async def release(self, node: str, held: bool = False) -> Literal["free", "foreign"]:
+    async def release(self, node: str, held: bool = False, rebooted: bool = False) -> Literal["free", "foreign"]:
         await self._deferred.finish(node)
         try:
             with explained():
                 current = await self._get(node)
-                self._marks.read(current)  # A mark that we cannot read stops the release before any of it is done.
+                self._marks.release(current)  # A mark that we cannot read stops the release before any of it is done.
                 # The condition goes first: once the marks are gone, nothing would bring us back for it.
                 _, current = await self._change(Node.Status, node, current, self._marks.remove_condition)
                 before, after = await self._change(Node, node, current, self._marks.release)
@@ -110,12 +111,53 @@ class Kubernetes:
         return "foreign" if self._marks.owner(after) == "foreign" else "free"
 
     async def drain(self, node: str, scope: DrainScope) -> list[str] | None:
+        return await self._evict(node, lambda pod: scope == "all" or pod.asks_for(self._settings.gpu_resources))
+
+    async def drain_gpus(self, node: str, work: GpuWork) -> list[str] | None:
+        uids = {owner.pod_uid for owner in work.owners}
+        return await self._evict(node, lambda pod: pod.uid in uids)
+
+    async def stop_clients(self, node: str) -> list[str] | None:
+        with explained():
+            _, after = await self._change(Node, node, await self._get(node), self._marks.stop_clients)
+            if self._marks.owner(after) != "ours":
+                return None
+            pods = [pod for pod in await pods_on(self._client, node) if pod.runs_for.intersection(OPERANDS)]
+        return [f"pod {pod.namespace}/{pod.name} ({'terminating' if pod.leaving else 'running'})" for pod in pods]
+
+    async def restart_clients(self, node: str) -> None:
+        with suppress(UnknownNodeError), explained():
+            await self._change(Node, node, await self._get(node), self._marks.restart_clients)
+
+    async def with_clients_stopped(self) -> list[str]:
+        with explained():
+            nodes = self._client.list(Node, labels={self._marks.paused: "true"}, chunk_size=PAGE)
+            return [node.metadata.name async for node in nodes if node.metadata and node.metadata.name]
+
+    async def reboot(self, node: str) -> bool:
+        raise ActionError("Kubernetes cannot reboot a node", permanent=True)
+
+    async def requeue(self, node: str, job: str, running: bool) -> bool:
+        return False
+
+    async def jobs(self, node: str, owners: Sequence[Owner]) -> list[Job]:
+        if not (uids := {owner.pod_uid for owner in owners if owner.pod_uid}):
+            return []
+        with explained():
+            return await jobs_of(self._client, _checked(node), uids, self._settings.owner_annotation)
+
+    async def self_check(self) -> Diagnosis:
+        return await check_rights(self._client, self._settings)
+
+    async def close(self) -> None:
+        await self._deferred.close()
+        await self._client.close()
+
+    async def _evict(self, node: str, chosen: Callable[[Workload], bool]) -> list[str] | None:
         if await self.inspect(node) != "ours":
             return None
         with explained():
-            pods = [pod for pod in await pods_on(self._client, node) if pod.movable]
-        if scope == "gpu":
-            pods = [pod for pod in pods if pod.asks_for(self._settings.gpu_resources)]
+            pods = [pod for pod in await pods_on(self._client, node) if pod.movable and chosen(pod)]
         failure, blocked = None, {}
         for pod in (pod for pod in pods if not pod.leaving):
             # Evictions cannot be conditional on the node, so this is how a person's uncordon stops the rest.
@@ -133,19 +175,6 @@ class Kubernetes:
         if failure:
             raise failure
         return [f"pod {pod.namespace}/{pod.name} ({blocked.get(pod.uid, 'terminating')})" for pod in pods]
-
-    async def jobs(self, node: str, owners: Sequence[Owner]) -> list[Job]:
-        if not (uids := {owner.pod_uid for owner in owners if owner.pod_uid}):
-            return []
-        with explained():
-            return await jobs_of(self._client, _checked(node), uids, self._settings.owner_annotation)
-
-    async def self_check(self) -> Diagnosis:
-        return await check_rights(self._client, self._settings)
-
-    async def close(self) -> None:
-        await self._deferred.close()
-        await self._client.close()
 
     async def _get(self, name: str) -> Node:
         try:

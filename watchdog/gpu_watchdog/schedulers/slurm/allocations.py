@@ -14,8 +14,8 @@ from gpu_watchdog.model.allocations import FORMAT, Allocation, Claim, Pool
 from gpu_watchdog.model.hostlist import expand, numbers_in
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.schedulers.slurm import Settings
-from gpu_watchdog.schedulers.slurm.nodes import OUT_OF_SERVICE, parse_nodes
-from gpu_watchdog.schedulers.slurm.scheduler import Slurm
+from gpu_watchdog.schedulers.slurm.commands import Commands
+from gpu_watchdog.schedulers.slurm.nodes import OUT_OF_SERVICE, NodeRecord, parse_nodes
 
 _GRES = re.compile(r"(?:^|,)(gpu|shard|mps)(?::(\(null\)|[^:,()]+))?:(\d{1,9})([KM]?)(?:\(([^)]*)\))?(?=,|$)")
 _PROFILE = re.compile(r"(\d+c\.)?\d+g\.\d+gb$")
@@ -39,14 +39,17 @@ class _Gres(NamedTuple):
     detail: str
 
 
-class SlurmAllocations(Slurm):
+class SlurmAllocations:
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, fleet="")
+        self._commands = Commands(settings)
 
     async def read(self) -> dict[str, Allocation]:
-        jobs = await self._run(self._scontrol, "--all", "--details", "show", "job")
-        nodes = await self._run(self._scontrol, "--all", "--details", "show", "node")
+        jobs = await self._commands.scontrol("--all", "--details", "show", "job")
+        nodes = await self._commands.scontrol("--all", "--details", "show", "node")
         return await asyncio.to_thread(parse, nodes, jobs)
+
+    async def close(self) -> None:
+        pass
 
 
 def parse(nodes: str, jobs: str) -> dict[str, Allocation]:
@@ -57,6 +60,15 @@ def parse(nodes: str, jobs: str) -> dict[str, Allocation]:
         pools = _pools(_gres(_field(record, "Gres")), _gres(_field(record, "GresUsed")), holders.get(node.name, {}))
         found[node.name] = Allocation(FORMAT, bool(words & OUT_OF_SERVICE), closed, pools, presence=_presence(words))
     return found
+
+
+def has_mig(node: NodeRecord) -> bool:
+    return any(map(_profile, _gres(_field(node.record, "Gres"))))
+
+
+def indices_held(jobs: str, job: str, node: str) -> set[int]:
+    """The node's GPUs that one job has, whole or in part."""
+    return {index for index, (_, holder) in _holders(jobs)[node].items() if holder == job}
 
 
 def _presence(states: set[str]) -> str:

@@ -2,7 +2,7 @@
 
 The state says whether a node is out, and the reason says who took it out. Our mark is in the reason, which Slurm
 replaces when it refuses a node's registration, and for `scontrol reboot reason=...`. Slurm 22.05 erases it at a
-power-up. None of these takes a drain from us.
+power-up, and drops the drain itself when a reboot times out. None of these takes a drain from us.
 """
 
 import re
@@ -43,11 +43,21 @@ class Ownership:
     def is_marked(self, node: NodeRecord) -> bool:
         return bool(self._mark.fullmatch(_split(node.reason)[0]))
 
+    def restored_mark(self, node: NodeRecord) -> str:
+        """Our mark without what Slurm has added to it, or a new one if Slurm has replaced it."""
+        return _split(node.reason)[0] if self.is_marked(node) else self.mark("see gpu-watchdog explain")
+
+    def is_ours_or_slurms(self, node: NodeRecord) -> bool:
+        """Whether no person wrote the reason. Nobody can set a node DOWN without writing one."""
+        return not node.reason or self.is_marked(node) or bool(_COMPLAINTS.fullmatch(_split(node.reason)[0]))
+
     def of(self, node: NodeRecord, held: bool = False) -> Literal["free", "ours", "foreign"]:
         if not node.states & OUT_OF_SERVICE:
             self._last_ours.pop(node.name, None)
             return "free"
-        if "DRAIN" in node.states and (self.is_marked(node) or (held and self._slurm_replaced_our_mark(node))):
+        timed_out = held and self.is_marked(node) and node.reason.endswith(" : reboot timed out")
+        drained = "DRAIN" in node.states or timed_out
+        if drained and (self.is_marked(node) or (held and self._slurm_replaced_our_mark(node))):
             self._last_ours[node.name] = _Seen(_split(node.reason)[0], node.rebooting)
             return "ours"
         return "foreign"
