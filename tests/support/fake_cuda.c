@@ -71,8 +71,8 @@ CUresult cuInit(unsigned flags) {
     if (fscanf(file, "%d", &result) == 1)
         for (struct gpu *g = all; listed < MOST; g++, listed++)
             if (fscanf(file, "%15s %47s %zu %zu %lf %lf %lf %ld %d %zu %d %d %31s %d %1023s", g->pci, g->uuid,
-                       &g->total, &g->free, &g->to_gpu, &g->from_gpu, &g->to_peer, &g->stuck_at, &g->stuck_to, &g->wraps_at,
-                       &g->garbles_peers, &g->integrated, g->fails_in, &g->result, g->link) != 15) break;
+                       &g->total, &g->free, &g->to_gpu, &g->from_gpu, &g->to_peer, &g->stuck_at, &g->stuck_to,
+                       &g->wraps_at, &g->garbles_peers, &g->integrated, g->fails_in, &g->result, g->link) != 15) break;
     fclose(file);
     note("log", "");
     if (flags) return CUDA_ERROR_INVALID_VALUE;
