@@ -119,3 +119,12 @@ def test_slurms_numbers_count_only_where_they_can_mean_nothing_else(tmp_path):
     assert found(SLURM_JOB_GPUS="0", CUDA_VISIBLE_DEVICES="GPU-a1") == ["GPU-a1"]
     snapshot.gpus[0].sharing = "mig"
     assert found(SLURM_JOB_GPUS="2").status == "skipped"
+
+
+def test_a_slot_with_a_known_past_is_judged_by_that_and_not_by_its_siblings():
+    gpus = on_host((50, 16, 16), (50, 16, 16), (25, 8, 16))
+    assert warned(gpus) == [2]
+    gpus[2].widest = 8
+    assert warned(gpus) == []
+    gpus[2].widest = 16
+    assert warned(gpus[2:]) == [2]

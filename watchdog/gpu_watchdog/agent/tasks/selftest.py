@@ -40,10 +40,16 @@ class Selftest:
         from gpu_watchdog.probes.selftest import run_selftest
 
         poller, root, width = self._poller, self._settings.host_root, self._settings.expected.pcie_width
+        widest = {name: slot.pcie.widest for name, slot in poller.recorder.state.node.slots.items()}
         with poller.own.expected():
             result = await poller.checks.interruptible(
                 lambda: run_selftest(
-                    poller.look_after_pause, root, gpus=uuids, lock=poller.pause.lock_path, pcie_width=width
+                    poller.look_after_pause,
+                    root,
+                    gpus=uuids,
+                    lock=poller.pause.lock_path,
+                    pcie_width=width,
+                    widest=widest,
                 )
             )
             # A fault that the load brought out is reported before the answer.

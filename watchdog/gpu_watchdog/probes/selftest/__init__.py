@@ -3,7 +3,7 @@
 `supervisor` runs the test, `child` and `workload` call CUDA, and `verdict` judges what they measured.
 """
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -32,13 +32,15 @@ async def run_selftest(
     lock: Path | None = None,
     timeout: float = TIMEOUT,
     pcie_width: int | None = None,
+    widest: Mapping[str, int] | None = None,
 ) -> Result:
     """Test `gpus` (UUIDs, PCI addresses or indices), or with none every idle GPU. Cancelling it kills the children.
 
     `read` gives a fresh snapshot, and is called several times. Each child holds `lock` shared for as long as it lives.
-    `pcie_width` is the width that the operator expects. It returns at most a few seconds after `timeout`.
+    `pcie_width` is the width that the operator expects, and `widest` what each slot has had. It returns
+    at most a few seconds after `timeout`.
     """
     # The children import this package too, and stay small without asyncio and pydantic.
     from gpu_watchdog.probes.selftest.supervisor import Supervisor
 
-    return await Supervisor(read, host_root, gpus, lock, timeout).run(pcie_width)
+    return await Supervisor(read, host_root, gpus, lock, timeout).run(pcie_width, widest or {})

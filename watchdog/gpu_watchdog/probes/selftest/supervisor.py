@@ -10,7 +10,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from itertools import permutations
 from pathlib import Path
@@ -74,10 +74,10 @@ class Supervisor:
         self._findings: list[Finding] = []
         self._gpus: list[Measured] = []
 
-    async def run(self, expected_width: int | None) -> Result:
+    async def run(self, expected_width: int | None, widest: Mapping[str, int]) -> Result:
         try:
             idle, self._findings = choose(await self._poll(), self._names, bool(self._names))
-            self._gpus = [Measured(each) for each in idle]
+            self._gpus = [Measured(each, widest=widest.get(each.slot, 0)) for each in idle]
             await self._test_each()
             if len(passed := [each for each in self._gpus if each.tested_bytes]) > 1:
                 await self._test_peers(passed)

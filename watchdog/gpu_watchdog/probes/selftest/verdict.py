@@ -42,6 +42,8 @@ class Measured:
     width: int | None = None
     """The widest that the link was while the copies ran."""
     max_width: int | None = None
+    widest: int = 0
+    """The widest that its slot is known to have been, which is a better measure than any sibling."""
 
 
 def short_name(gpu: Gpu) -> str:
@@ -126,6 +128,8 @@ def _narrow(gpu: Measured, siblings: Sequence[Measured], expected: int | None) -
     text = f"its PCIe link is x{gpu.width} under load"
     if expected:
         return f"{text}, and x{expected} is expected" if gpu.width < expected else None
+    if gpu.widest:
+        return f"{text}, and has been x{gpu.widest}" if gpu.width < gpu.widest else None
     usual = median_low([each.width for each in siblings if each.width] or [0])
     if gpu.width < min(usual, gpu.max_width or 0):
         return f"{text}, against its siblings' x{usual} (if the slot is built that way, set agent.expected.pcie_width)"
