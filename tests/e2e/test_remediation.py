@@ -261,3 +261,20 @@ async def test_a_person_has_a_healthy_node_rebooted(site):
     await eventually(lambda: site.fleet.run("remediate", "n1").returncode == 0)
     await site.until("node.released")
     assert (site.cluster.reboots, await site.steps("completed"), site.cluster.out()) == (1, ["reboot"], set())
+
+
+@on("kube")
+async def test_a_device_plugin_that_is_away_for_a_reset_is_no_wrong_count_of_gpus(site):
+    def advertise(count):
+        gpus = {"nvidia.com/gpu": count}
+        site.cluster.kube.api("PATCH", "/api/v1/nodes/n1/status", {"status": {"capacity": gpus, "allocatable": gpus}})
+
+    advertise("2")
+    await site.start(reconcile_interval="100ms")
+    double_bit_error(site.gpus[0])
+    await eventually(lambda: site.cluster.operator.labels("n1")["device-plugin"] != "true", timeout=90)
+    advertise("0")
+    await asyncio.sleep(6)
+    assert await site.fleet.events("census.disagreed") == []
+    site.fleet.run("hold", "n1")
+    await site.fleet.wait_for("census.disagreed")

@@ -168,7 +168,8 @@ async def _compare(bus: Bus, channel: WorkerChannel, interval: float) -> None:
         while some := list(islice(views, 200)):
             nodes = (await channel.world()).state.nodes
             for name, driver in some:
-                if name in nodes:
+                # The device plugin may be away for a reset.
+                if name in nodes and not nodes[name].clients_stopped:
                     findings += disagreements.judge(name, driver, scheduler, nodes[name].conditions, started)
             await asyncio.sleep(0)
         # Reading every report of a large fleet takes seconds, and must stay a small part of the engine's time.
