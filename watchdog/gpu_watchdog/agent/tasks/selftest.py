@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 from gpu_watchdog.agent.poller import Poller
-from gpu_watchdog.agent.tasks.check import MAX_OUTPUT
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.checks import CheckCompleted
 from gpu_watchdog.model.events.remedies import TaskCompleted, TaskStatus
 from gpu_watchdog.model.records import Task
 from gpu_watchdog.model.remedies import SELFTEST
-from gpu_watchdog.model.text import one_line
 
 _STATUSES: dict[str, TaskStatus] = {"ok": "passed", "skipped": "skipped", "warning": "failed", "critical": "failed"}
 
@@ -54,4 +52,4 @@ class Selftest:
             )
             # A fault that the load brought out is reported before the answer.
             await poller.look()
-        return result.status, one_line(result.output, 2 * MAX_OUTPUT)
+        return result.status, result.output.removeprefix("skipped: ")
