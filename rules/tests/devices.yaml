@@ -187,3 +187,20 @@ tests:
       - {at: 7d1h, event: device.lost}
     ignore: gpu-lost
     expect: []
+
+  - name: a repeat offender gets no third remedy
+    rule: repeat-offender
+    engine: {remediation: {}}
+    events:
+      - {event: device.lost}
+      - {at: 1h, event: device.recovered}
+      - {at: 2d, event: device.lost}
+      - {at: 2d1h, event: device.recovered}
+      - {at: 4d, event: device.lost}
+    expect:
+      - {rule: gpu-lost, does: [open, cordon, notify, remedy reboot]}
+      - {rule: gpu-lost, at: 1h10m, does: [resolve, release, notify]}
+      - {rule: gpu-lost, at: 2d, does: [open, cordon, notify, remedy reboot]}
+      - {rule: gpu-lost, at: 2d1h10m, does: [resolve, release, notify]}
+      - {rule: gpu-lost, at: 4d, does: [open, cordon, notify]}
+      - {at: 4d, does: [open, notify]}

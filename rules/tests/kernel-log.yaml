@@ -367,3 +367,11 @@ tests:
       - {event: aer.logged, level: corrected}
       - {event: aer.logged, level: nonfatal, first: false}
     expect: []
+
+  - name: Xid 79 is mended by a reboot, since no reset brings the GPU back
+    rule: fatal-xid
+    engine: {remediation: {}}
+    events:
+      - {event: xid.logged, code: 79}
+    expect:
+      - {does: [open, cordon, notify, remedy reboot]}

@@ -104,3 +104,29 @@ tests:
     events:
       - {event: repair.completed}
     expect: []
+
+  - name: a double-bit error is mended by a reset
+    rule: uncorrected-ecc
+    engine: {remediation: {}}
+    events:
+      - {event: ecc.errors, kind: uncorrected, gpu: 2}
+    expect:
+      - {does: [open, cordon, notify, remedy reset_gpu]}
+
+  - name: a card that nvidia-smi cannot reset needs a reboot
+    rule: uncorrected-ecc
+    engine: {remediation: {}}
+    events:
+      - {event: ecc.errors, kind: uncorrected, gpu: {index: 2, vendor: amd}}
+    expect:
+      - {does: [open, cordon, notify, remedy reboot]}
+
+  - name: a failed remap goes to a person, though the error beside it has a remedy
+    rule: memory-repair-failed
+    engine: {remediation: {}}
+    events:
+      - {event: repair.failed, kind: row_remap}
+      - {event: ecc.errors, kind: uncorrected}
+    expect:
+      - {does: [open, cordon, notify]}
+      - {rule: uncorrected-ecc, does: [open, notify]}

@@ -59,3 +59,11 @@ tests:
       - {event: slowdown.started}
       - {at: 1m, event: slowdown.ended}
     expect: []
+
+  - name: heat goes to a person, and gets no remedy
+    rule: gpu-too-hot
+    engine: {remediation: {}}
+    events:
+      - {event: temperature.crossed, level: critical}
+    expect:
+      - {at: 2m, does: [open, cordon, notify]}

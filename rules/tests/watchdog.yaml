@@ -126,3 +126,18 @@ tests:
       - {event: device.lost, gpu: none, expected: 8, found: 7}
     ignore: gpu-lost
     expect: []
+
+  - name: a stop of the remedies is told, until they are resumed
+    rule: remediation-stopped
+    events:
+      - {event: remediation.stopped, node: _fleet, nodes: [node-1, node-2, node-3]}
+      - {at: 2h, event: remediation.resumed, node: _fleet}
+    expect:
+      - {node: _fleet, does: [open, notify], message: "node-1, node-2, node-3"}
+      - {at: 2h, node: _fleet, does: [resolve, notify]}
+
+  - name: one node that is left to a person is no stop
+    rule: remediation-stopped
+    events:
+      - {event: remediation.exhausted, rule: gpu-lost}
+    expect: []

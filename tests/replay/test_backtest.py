@@ -314,3 +314,24 @@ async def test_nodes_with_nothing_but_a_heartbeat_widen_the_budget(any_fleet):
     for node in ("n1", "n2", "n3"):
         await any_fleet.send("device.lost", node)
     assert any_fleet.cli.json("rules", "backtest", config=any_fleet.config)[-1]["cordons"] == 2
+
+
+def test_remedies_are_counted_by_their_first_step_whatever_the_history_says_was_done(cli, files, tmp_path):
+    about = {"rule": "uncorrected-ecc", "cause": "earlier", "step": "reset_gpu", "at": T0 + 9}
+    recorded = [
+        event("remediation.started", **about),
+        event("task.completed", task="reset_gpu", request="earlier", status="failed", at=T0 + 9),
+        event("remediation.failed", error="no", **about),
+        event("remediation.completed", **about),
+    ]
+    first = [event("ecc.errors", at=T0), event("ecc.errors", "n2", at=T0), event("device.lost", "n2", at=T0 + 1)]
+    last = [event("device.reset", at=T0 + 10), event("device.added", at=T0 + HOUR)]
+    config = {"state_dir": tmp_path / "state", "engine": {"remediation": {}, "max_cordoned": "100%"}}
+    plain, mixed = (
+        cli.json("rules", "backtest", "--events", files("events", as_lines(events)), config=config)
+        for events in (first + last, first + recorded + last)
+    )
+    assert plain == mixed
+    assert (plain[-1]["remedies"], plain[-1]["current_remedies"]) == ({"reboot": 1, "reset_gpu": 1},) * 2
+    table = cli.run("rules", "backtest", "--events", tmp_path / "events", config=config).stdout
+    assert table.splitlines()[-1].endswith("1 reboot, 1 reset_gpu -> 1 reboot, 1 reset_gpu")

@@ -198,3 +198,33 @@ def test_the_example_in_the_manual_passes(tmp_path):
     (tmp_path / "heat.yaml").write_text(rules)
     (tmp_path / "tests/heat.yaml").write_text(cases)
     assert [passed(judge(ready)) for ready in load_cases([tmp_path])] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("engine", "does", "verdict"),
+    [
+        ("{}", "", True),
+        ("{remediation: {}}", "", False),
+        ("{remediation: {}}", ", remedy reboot", True),
+        ("{remediation: {}}", ", remedy reset_gpu", False),
+        ("{remediation: {steps: [reset_gpu]}}", "", True),
+        ("{remediation: {steps: [reset_gpu, {run: cycle}]}}", ", remedy run cycle", True),
+    ],
+)
+def test_a_case_with_remediation_expects_the_step_that_would_begin(holds, engine, does, verdict):
+    rule = "{name: lost, event: device.lost, actions: [cordon], remedy: reboot}"
+    assert holds("[{event: device.lost}]", f"[{{does: [open, cordon{does}]}}]", rule, f"engine: {engine}") == verdict
+
+
+@pytest.mark.parametrize(
+    ("rule", "warning"),
+    [
+        ("{name: mine, event: device.lost, actions: [notify], remedy: reboot}", "it does not cordon, so its remedy"),
+        ("{name: gpu-lost, remedy: reboot, until: manual}", "it has `until: manual`, so its remedy"),
+        ("{name: gpu-lost, actions: [notify]}", ""),
+    ],
+)
+def test_rules_check_warns_of_ones_own_remedy_that_is_never_tried(cli, tmp_path, rule, warning):
+    (tmp_path / "mine.yaml").write_text(f"rules: [{rule}]")
+    done = cli.run("rules", "check", "--extra", tmp_path / "mine.yaml", config={"state_dir": tmp_path / "state"})
+    assert (done.returncode, warning in done.stderr, bool(done.stderr)) == (0, True, bool(warning))

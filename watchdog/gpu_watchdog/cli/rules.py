@@ -21,7 +21,7 @@ from gpu_watchdog.doctor.rules import review
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.text import format_duration, one_line, plural
-from gpu_watchdog.replay.backtest import FIELDS, MEASURES, TOTAL, Trial, compare, replay
+from gpu_watchdog.replay.backtest import FIELDS, MEASURES, REMEDY_FIELDS, TOTAL, Trial, compare, replay
 from gpu_watchdog.replay.case_runner import Outcome, Pair, judge, passed, subject_of
 from gpu_watchdog.replay.coverage import COVERAGE
 from gpu_watchdog.replay.history import History, read_bus, read_file
@@ -80,7 +80,8 @@ def backtest(
     elif output is Format.TABLE:
         _print_comparison(history, candidate, current)
     else:
-        print_rows(compare(candidate, current), output, FIELDS, {}, "")
+        fields = (*FIELDS, *REMEDY_FIELDS) if settings.engine.remediation else FIELDS
+        print_rows(compare(candidate, current), output, fields, {}, "")
 
 
 @contextmanager
@@ -119,12 +120,19 @@ def _print_comparison(history: History, candidate: Trial, current: Trial) -> Non
         f" of which {limit:,} may be out. Each cell is current -> candidate.\n"
     )
     rows = [row for row in compare(candidate, current) if row["rule"] == TOTAL or any(map(row.get, FIELDS[1:]))]
-    print_table(
-        ["rule", "incidents", "cordons", "node-hours out", "notifications"],
-        [[row["rule"], *(_change(row[f"current_{name}"], row[name]) for name in MEASURES)] for row in rows],
-    )
+    heads = ["rule", "incidents", "cordons", "node-hours out", "notifications"]
+    cells = [[row["rule"], *(_change(row[f"current_{name}"], row[name]) for name in MEASURES)] for row in rows]
+    if "remedies" in rows[-1]:
+        heads.append("remedies begun")
+        for row, line in zip(rows, cells, strict=True):
+            line.append(f"{_steps(row['current_remedies'])} -> {_steps(row['remedies'])}")
+    print_table(heads, cells)
     if candidate.budget_ran_out or current.budget_ran_out:
         print(f"\nTimes that the budget ran out: {current.budget_ran_out} -> {candidate.budget_ran_out}")
+
+
+def _steps(counts: dict[str, int] | None) -> str:
+    return "-" if counts is None else ", ".join(f"{count:,} {step}" for step, count in counts.items()) or "0"
 
 
 def _change(*figures: float | None) -> str:

@@ -1,7 +1,7 @@
 """Warns of valid rules that leave a fault uncovered or cannot fire. `doctor` and `rules check` both use it."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from msgspec import Struct
@@ -13,7 +13,7 @@ from gpu_watchdog.model.actions import Diagnosis
 from gpu_watchdog.model.cards import Card
 from gpu_watchdog.replay.coverage import coverage_warnings
 from gpu_watchdog.rules.hints import FleetFacts, depends_on_fleet, hints
-from gpu_watchdog.rules.loading import WrittenRule, enabled
+from gpu_watchdog.rules.loading import SHIPPED, WrittenRule, enabled
 from gpu_watchdog.store.records import read_records
 
 _SECONDS_FOR_BUS = 2.0
@@ -30,7 +30,24 @@ class _Report(Struct):
 
 async def review(settings: Settings, written: Sequence[WrittenRule]) -> list[Diagnosis]:
     fleet = await _read_fleet(settings) if depends_on_fleet(written) else FleetFacts()
-    return [*coverage_warnings(settings.engine, enabled(written)), *hints(written, settings.agent, fleet)]
+    coverage = coverage_warnings(settings.engine, enabled(written))
+    return [*coverage, *hints(written, settings.agent, fleet), *_unused_remedies(written)]
+
+
+def _unused_remedies(written: Sequence[WrittenRule]) -> Iterator[Diagnosis]:
+    """Only where the user wrote the key: taking the cordon off a shipped rule is no mistake."""
+    for each in written:
+        spec, policy, place = each.rule.spec, each.rule.policy, each.places.get("remedy", "")
+        if not spec.enabled or policy.remedy in (None, "none") or place.startswith(str(SHIPPED)):
+            continue
+        causes = {
+            "does not cordon": not policy.cordon,
+            "runs a command": policy.run,
+            "has `until: manual`": policy.manual,
+        }
+        if cause := next((cause for cause, is_so in causes.items() if is_so), None):
+            detail = f'{place}: rule "{spec.name}": it {cause}, so its remedy is never tried'
+            yield Diagnosis("rule hints", "warning", detail, "Change that, or remove `remedy`.")
 
 
 async def _read_fleet(settings: Settings) -> FleetFacts:

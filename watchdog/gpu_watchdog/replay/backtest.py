@@ -14,6 +14,8 @@ TOTAL = "(total)"
 """In the place of a rule's name, which cannot start with a bracket."""
 MEASURES = ("incidents", "cordons", "node_hours", "notifications")
 FIELDS = ("rule", *(name for measure in MEASURES for name in (measure, f"current_{measure}")))
+REMEDY_FIELDS = ("remedies", "current_remedies")
+"""Only where remediation is on. Each counts the remedies begun, by their first step."""
 
 _COUNTED = {"incident.opened": "incidents", "node.cordoned": "cordons"}
 
@@ -27,6 +29,7 @@ class Trial:
         """The first error of each rule that failed on an event."""
         self.budget_ran_out = 0
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._remedies: dict[tuple[str, str], tuple[str, str]] = {}
         self._pass_on = decided
         self.simulation = Simulation(setup, history.start or history.end, self._decided, self._notified)
         self.simulation.enrol(history.fleet_at_start)
@@ -48,7 +51,16 @@ class Trial:
         rows[TOTAL] = {measure: sum(row[measure] for row in rows.values()) for measure in MEASURES}
         return {rule: row | {"node_hours": round(row["node_hours"], 2)} for rule, row in rows.items()}
 
+    def remedies(self, rule: str) -> dict[str, int] | None:
+        if rule != TOTAL and rule not in self.rules:
+            return None
+        begun = (step for by, step in self._remedies.values() if by in self.rules and rule in (by, TOTAL))
+        return dict(sorted(Counter(begun).items()))
+
     def _decided(self, decision: Event) -> None:
+        if decision.type == "remediation.started":
+            # A later symptom may call for more than the first did. A live engine waits for it, and begins only that.
+            self._remedies[decision.node, decision.data["cause"]] = decision.data["rule"], decision.data["step"]
         if decision.type in _COUNTED:
             self._counts[decision.data["rule"], _COUNTED[decision.type]] += 1
         if decision.type == "rule.failed":
@@ -78,5 +90,7 @@ def compare(candidate: Trial, current: Trial) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"rule": rule}
         for measure in MEASURES:
             row |= {measure: new.get(rule, {}).get(measure), f"current_{measure}": old.get(rule, {}).get(measure)}
+        if candidate.simulation.world.settings.remediation:
+            row |= dict(zip(REMEDY_FIELDS, (candidate.remedies(rule), current.remedies(rule)), strict=True))
         rows.append(row)
     return rows

@@ -78,6 +78,8 @@ def _run(ready: ReadyCase, end: float) -> list[Outcome]:
         data = event.data
         if event.type == "action.completed":
             note(event.node, data["rule"], f"{data['action']} {data.get('target', '')}".strip())
+        elif event.type == "remediation.started" and data.get("dry_run"):
+            note(event.node, data["rule"], f"remedy {data['step']}")
         elif verb := _VERBS.get(event.type):
             note(event.node, data["rule"], verb, data.get({"open": "message", "fail": "error"}.get(verb, ""), ""))
 

@@ -46,6 +46,9 @@ _FROM_THE_RULES = {
     "node.unique",
     "node.replaced",
     "node.renamed",
+    "remediation.started",
+    "remediation.completed",
+    "remediation.failed",
 }
 
 

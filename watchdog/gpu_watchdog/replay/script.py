@@ -12,6 +12,7 @@ from gpu_watchdog.agent.log_merger import EVENT_TYPES
 from gpu_watchdog.config.document import Place, explain
 from gpu_watchdog.config.engine import Limit
 from gpu_watchdog.config.problems import unknown
+from gpu_watchdog.config.remediation import RemediationSettings
 from gpu_watchdog.config.section import OneOrMore, Section, mistake
 from gpu_watchdog.model.events.base import Event, EventData, NodeName
 from gpu_watchdog.model.events.catalog import CATALOG, cleared_by
@@ -30,17 +31,19 @@ _WHOLE_SLOT = ("device.replaced", "device.removed")
 # These distinguish conditions of one type on one GPU.
 _IDENTITY = ("sensor", "level", "cause", "kind", "action", "name", "status", "scope", "source")
 _USUAL: dict[str, Any] = {"reason": "missing", "celsius": 91, "threshold": 89, "width": 8, "max_width": 16}
+_USUAL |= {"nodes": [DEFAULT_NODE], "step": "reboot"}
 _BLANK: dict[Any, Any] = {int: 1, str: "test", bool: True, list: [0], AwareDatetime: "1h"}
 
 
-Verb = Literal["open", "resolve", "cordon", "release", "drain", "notify", "fail"]
+Verb = Literal["open", "resolve", "cordon", "release", "drain", "notify", "fail", "remedy reset_gpu", "remedy reboot"]
+_RemedyCommand = Annotated[str, Field(pattern="^remedy run .")]
 
 
 def _as_words(action: Any) -> str:
     """`cordon` stays as it is, and `{notify: ops}` becomes `notify ops`."""
     if not isinstance(action, dict):
-        if action not in get_args(Verb):
-            raise mistake(unknown("outcome", action, [*get_args(Verb), "{run: NAME}"]))
+        if action not in get_args(Verb) and not str(action).startswith("remedy run "):
+            raise mistake(unknown("outcome", action, [*get_args(Verb), "remedy run NAME", "{run: NAME}"]))
         return str(action)
     verb, target = next(iter(action.items()), ("", None))
     if len(action) != 1 or verb not in _WITH_TARGET or not isinstance(target, str):
@@ -49,7 +52,7 @@ def _as_words(action: Any) -> str:
 
 
 ExpectedAction = Annotated[
-    str, BeforeValidator(_as_words, json_schema_input_type=Verb | dict[Literal["notify", "run"], str])
+    str, BeforeValidator(_as_words, json_schema_input_type=Verb | _RemedyCommand | dict[Literal["notify", "run"], str])
 ]
 
 
@@ -75,6 +78,7 @@ class Expected(Section):
 class Budgets(Section):
     max_cordoned: Limit = "100%"
     max_cordoned_per: dict[str, Limit] = Field(default_factory=dict)
+    remediation: RemediationSettings | None = None
 
 
 class Case(Section):
