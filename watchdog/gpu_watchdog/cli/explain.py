@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.cli.options import Answer, Config, Detail, Form, Nodes, node_names, on_bus
 from gpu_watchdog.cli.output import print_json, print_lines, print_table
+from gpu_watchdog.engine.core.remedy_text import MENDING
 from gpu_watchdog.fleet.explain import Explanation, MatchDetails, Told, explain_node
 from gpu_watchdog.fleet.faults import FaultView, read_faults
 from gpu_watchdog.fleet.readings import GPU_HEADS, gpu_cells, own_fields
@@ -43,7 +44,7 @@ def explain(
 def _print(why: Explanation, now: float, detail: bool) -> None:
     print_lines([why.summary, *["NO ENGINE IS RUNNING. This is its last state."] * (not why.engine)])
     print_lines(_incidents(why) if detail else _faults(why))
-    print_lines([*_way_back(why), "", *_agent(why, now)])
+    print_lines([*_remedy(why, now), *_way_back(why), "", *_agent(why, now)])
     if why.gpus and why.read and (detail or not why.faults):
         print(f"Readings from {format_duration(now - why.read.timestamp())} ago:")
         print_table(GPU_HEADS, (gpu_cells(each, why.gpu_health[each.slot]) for each in why.gpus))
@@ -93,7 +94,7 @@ def _few(lines: Iterable[str], most: int = _MOST_LINES) -> list[str]:
 def _incidents(why: Explanation) -> Iterator[str]:
     for match in why.matches:
         title = f"Incident: {match.message}" if match.incident else f"Not an incident yet: {match.rule}"
-        yield from _block(title, _sections(match))
+        yield from _block(title, _sections(why, match))
     yield from _unmatched(why, len(why.conditions))
 
 
@@ -107,6 +108,22 @@ def _unmatched(why: Explanation, most: int) -> Iterator[str]:
     if why.conditions:
         yield from ("", "Still open, but no rule matched it or a person released the node:")
         yield from _few((f"  {stamp(each.time)}  {each.type}  {describe(each)}" for each in why.conditions), most)
+
+
+def _remedy(why: Explanation, now: float) -> Iterator[str]:
+    if (remedy := why.remedy) is None:
+        return
+    deadline = remedy.deadline
+    left = max(deadline.timestamp() - now, 0) if deadline else 0
+    sections: dict[str, Sequence[str | None]] = {
+        "Now": [remedy.summary, remedy.waits],
+        "Deadline": [f"{stamp(deadline)} (in {format_duration(round(left))})" if deadline else None],
+        "Steps": [f"{stamp(each.acted or each.began)}  {each.summary}" for each in remedy.attempts],
+        "Card": why.cards,
+    }
+    since = f", since {stamp(remedy.since)}" if remedy.since else ""
+    state = remedy.state.upper() if remedy.needs_person else remedy.state
+    yield from _block(f"Remedy: {state if remedy.stage else 'none'}{since}", sections)
 
 
 def _way_back(why: Explanation) -> Iterator[str]:
@@ -123,16 +140,18 @@ def _told(told: Told) -> str:
     return f"{told.receiver}{to}: {told.status}, {when}{', with no new message' * told.folded}"
 
 
-def _sections(match: MatchDetails) -> dict[str, list[str | None]]:
+def _sections(why: Explanation, match: MatchDetails) -> dict[str, list[str | None]]:
+    remedy = f"; remedy {match.remedy}" if why.remedy and match.remedy else ""
+    is_in_hand = any(match.incident in fault.incidents and fault.next_step == MENDING for fault in why.faults)
     return {
         "Readings": [] if match.event.source == "/engine" else [own_fields(match.event)],
         "Event": [f"{stamp(match.event.time)}  {match.event.type}  {describe(match.event)}"],
-        "Rule": [f"{match.rule} ({match.severity}): {', '.join(match.asks) or 'no action'}"],
+        "Rule": [f"{match.rule} ({match.severity}): {', '.join(match.asks) or 'no action'}{remedy}"],
         "Guard": [*match.guards.values()] or ["nothing holds it back"],
         "Action": [*match.actions],
         "Notified": [*map(_told, match.told)] or ["nobody" if match.incident else None],
         "Ends": [match.ends],
-        "Next": [match.next_step if match.incident else None],
+        "Next": [MENDING if is_in_hand else match.next_step if match.incident else None],
     }
 
 

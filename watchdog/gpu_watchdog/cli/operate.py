@@ -44,8 +44,8 @@ def release(nodes: Nodes, reason: Reason = "", config: Config = None) -> None:
     """End a node's incidents and lift the watchdog's cordon. Someone else's cordon is left as it is."""
 
     async def ask(bus: Bus) -> None:
-        state, names = await _known(bus, nodes)
-        await _send(bus, [ReleaseRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
+        state, names = await known_nodes(bus, nodes)
+        await send(bus, [ReleaseRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
         for name in names:
             node = state.nodes[name]
             busy = node.cordon or any(match.stage != "counted" for match in node.matches)
@@ -68,10 +68,10 @@ def hold(nodes: Nodes, reason: Reason = "", config: Config = None) -> None:
     """Keep a node out of service until `release`, whatever its health. It takes no place in the cordon budget."""
 
     async def ask(bus: Bus) -> None:
-        _, names = await _known(bus, nodes, or_listed=True)
+        _, names = await known_nodes(bus, nodes, or_listed=True)
         if FLEET in names:
             raise ConfigError(f"{FLEET} is not a node")
-        await _send(bus, [HoldRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
+        await send(bus, [HoldRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
         state = (await read_engine(bus)).state
         for name in names:
             cordon = state.nodes[name].cordon if name in state.nodes else None
@@ -85,12 +85,12 @@ def forget(nodes: Nodes, reason: Reason = "", config: Config = None) -> None:
     """Drop a node that has left the fleet, with its incidents. The scheduler is not touched, so a cordon stays."""
 
     async def ask(bus: Bus) -> None:
-        state, names = await _known(bus, nodes)
+        state, names = await known_nodes(bus, nodes)
         beats = {name: await read_record(bus, "heartbeats", name, Heartbeat) for name in names}
         fresh = (name for name, beat in beats.items() if beat and not beat.value.is_stale(time.time() - beat.time))
         if running := [name for name in fresh if not state.nodes[name].stopped]:
             raise ConfigError(*(one_line(f"{name}: its agent is still reporting; stop that first") for name in running))
-        await _send(bus, [ForgetRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
+        await send(bus, [ForgetRequested(node=name, by=current_user(), reason=one_line(reason)) for name in names])
         for name in names:
             is_out = (cordon := state.nodes[name].cordon) and cordon.phase in ("held", "orphaned")
             print(one_line(f"{name}: forgotten{'; it stays cordoned in the scheduler' if is_out else ''}"))
@@ -98,9 +98,11 @@ def forget(nodes: Nodes, reason: Reason = "", config: Config = None) -> None:
     on_bus(config, ask)
 
 
-async def _known(bus: Bus, nodes: list[str], or_listed: bool = False) -> tuple[State, list[str]]:
+async def known_nodes(
+    bus: Bus, nodes: list[str], or_listed: bool = False, state: State | None = None
+) -> tuple[State, list[str]]:
     """Nothing is sent for any node if one is unknown. With `or_listed`, it is enough that the scheduler knows it."""
-    state = (await read_engine(bus)).state
+    state = state or (await read_engine(bus)).state
     names = nodes if all(name in state.nodes for name in nodes) else node_names(nodes)
     names = list(dict.fromkeys(map(state.current_name, names)))
     missing = [name for name in names if name not in state.nodes]
@@ -108,9 +110,13 @@ async def _known(bus: Bus, nodes: list[str], or_listed: bool = False) -> tuple[S
         listed = (await read_scheduler(bus, time.time())).nodes
         missing = [name for name in missing if name not in listed]
     if missing:
-        more = [f"and {len(missing) - _NAMED:,} more"] if missing[_NAMED:] else []
-        raise ConfigError(*(unknown_node(name, state.nodes) for name in missing[:_NAMED]), *more)
+        raise refusal([unknown_node(name, state.nodes) for name in missing[:_NAMED]] + missing[_NAMED:])
     return state, names
+
+
+def refusal(problems: list[str]) -> ConfigError:
+    """The first few, and the number of the others."""
+    return ConfigError(*problems[:_NAMED], *([f"and {len(problems) - _NAMED:,} more"] if problems[_NAMED:] else []))
 
 
 @silence.command()
@@ -147,7 +153,7 @@ def add(
             by=current_user(),
             reason=one_line(reason),
         )
-        await _send(bus, [command.model_copy(update={"node": name}) for name in names or [FLEET]])
+        await send(bus, [command.model_copy(update={"node": name}) for name in names or [FLEET]])
 
     on_bus(config, ask)
     print(key)
@@ -169,7 +175,7 @@ def remove(key: Annotated[str, typer.Argument(metavar="ID")], config: Config = N
         # With no engine, the silence may be among the commands that wait.
         if engine.leader and key not in engine.state.silences:
             raise ConfigError(unknown("silence", key, engine.state.silences))
-        await _send(bus, [SilenceRemoved(node=FLEET, silence=key, by=current_user())])
+        await send(bus, [SilenceRemoved(node=FLEET, silence=key, by=current_user())])
 
     on_bus(config, ask)
 
@@ -182,7 +188,7 @@ def current_user() -> str:
     return f"{user}@{socket.gethostname()}"
 
 
-async def _send(bus: Bus, commands: Sequence[EventData]) -> None:
+async def send(bus: Bus, commands: Sequence[EventData]) -> None:
     for command in commands:
         await publish(bus, Event.of(command, time.time()))
     last = (await bus.info()).last

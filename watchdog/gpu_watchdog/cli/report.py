@@ -83,6 +83,10 @@ def _print_tables(found: Reliability) -> None:
     rows = [row for title, groups in breakdowns.items() for row in _breakdown(title, groups)]
     print()
     print_table(("by", "name", "faults", "warnings", "GPU-hours lost", "time to repair"), rows)
+    if found.by_remedy:
+        print()
+        print_table(("remedy", "tried", "cured"), [(each.step, each.tried, each.cured) for each in found.by_remedy])
+        print(f"Left to a person after these: {plural(found.left_to_person, 'fault')}.")
     if worst := [*found.worst_nodes[:_WORST_ROWS], *found.worst_cards[:_WORST_ROWS]]:
         print()
         print_table(("worst", "name", "faults", "warnings", "GPU-hours lost", "kinds"), map(_worst_row, worst))

@@ -10,6 +10,7 @@ from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.cli.options import Config, Detail, Format, Output, on_bus
 from gpu_watchdog.cli.output import Columns, print_lines, print_rows, print_table
 from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, read_faults
+from gpu_watchdog.fleet.remedies import RemedyView
 from gpu_watchdog.fleet.status import FAILURES_WITHIN, INCIDENT_FIELDS, engine_summary, list_incidents, worst_nodes
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import fold, format_duration, listing, one_line, plural, stamp
@@ -40,7 +41,8 @@ def status(config: Config = None, output: Output = Format.TABLE, detail: Detail 
     (engine, faults), now = on_bus(config, read), time.time()
     rows = list_incidents(engine.state, now)
     if not (in_brief and rows):
-        print_rows(rows, output, INCIDENT_FIELDS, _COLUMNS, "No open incidents.")
+        remedies: Columns = {"remedy": itemgetter("remedy")} if any(row["remedy"] for row in rows) else {}
+        print_rows(rows, output, INCIDENT_FIELDS, {**_COLUMNS, **remedies}, "No open incidents.")
     else:
         print_lines(_faults(*faults, now))
         print_lines(_bare_cordons([row for row in rows if row["incident"] is None]))
@@ -75,9 +77,16 @@ def _fault(fault: FaultView, now: float) -> list[str]:
     facts = [f"{fault.severity} for {format_duration(now - fault.since.timestamp())}", _service(fault)]
     return [
         f"{place}: {', '.join(filter(None, facts))}: {fault.cause} [{fault.rule}{more}]",
+        *(_remedy(fault.remedy, now) if fault.remedy else ()),
         f"Next: {fault.next_step}" if fault.next_step else "",
         f"Ends {fault.ends}." if fault.ends else "",
     ]
+
+
+def _remedy(remedy: RemedyView, now: float) -> Iterator[str]:
+    left = format_duration(round(max(remedy.deadline.timestamp() - now, 0))) if remedy.deadline else None
+    yield " ".join(filter(None, (f"Remedy: {remedy.summary}", remedy.waits, left and f"Deadline in {left}.")))
+    yield from (f"  {stamp(each.acted)}  {each.summary}" for each in remedy.attempts if each.acted)
 
 
 def _outbreak(outbreak: OutbreakView, faults: list[FaultView], now: float) -> list[str]:
@@ -94,7 +103,9 @@ def _outbreak(outbreak: OutbreakView, faults: list[FaultView], now: float) -> li
 
 
 def _service(fault: FaultView) -> str:
-    why = ", ".join(filter(None, (fault.cordon, "silenced" * fault.silenced, "flapping" * fault.flapping)))
+    remedy = fault.remedy.state if fault.remedy and fault.remedy.stage else ""
+    remedy = remedy.upper() if fault.needs_person else remedy
+    why = ", ".join(filter(None, (fault.cordon, remedy, "silenced" * fault.silenced, "flapping" * fault.flapping)))
     return f"STILL TAKES JOBS{why and f' ({why})'}" if fault.takes_jobs else why
 
 

@@ -10,6 +10,7 @@ from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.doctor.bus import check_bus
 from gpu_watchdog.doctor.engine import check_receiver, check_rules, check_scheduler
+from gpu_watchdog.doctor.remedies import check_remediation, check_remedies
 from gpu_watchdog.model.actions import Diagnosis
 from gpu_watchdog.model.events.lifecycle import DriverUnavailable
 from gpu_watchdog.model.text import format_duration
@@ -46,6 +47,8 @@ async def examine(settings: Settings, role: str | None, send_test: bool, note: C
         is_agent = (await run({"driver": check_driver(settings, expected)}))[0].result != "skipped"
     if is_agent:
         await run({"kernel log": check_kernel_log(settings.agent)})
+        if settings.agent.remedies.allowed:
+            note(check_remedies(settings.agent.remedies))
     else:
         skip("only an agent needs it", "kernel log")
     await run({"bus": check_bus(settings, agent=is_agent, engine=is_engine, nodes=nodes)})
@@ -57,7 +60,8 @@ async def examine(settings: Settings, role: str | None, send_test: bool, note: C
         f"receiver {name}": check_receiver(name, section, settings.agent.node, send_test)
         for name, section in engine.destinations.items()
     }
-    await run({"rules": check_rules(settings), "scheduler": check_scheduler(settings, nodes), **receivers})
+    ladder = {"remediation": check_remediation(settings)} if engine.remediation else {}
+    await run({"rules": check_rules(settings), "scheduler": check_scheduler(settings, nodes), **ladder, **receivers})
     if not engine.receivers:
         mend = "Add one under engine.receivers; see docs/reference/notifications.md."
         note(Diagnosis("receivers", "warning", "there is none, so nobody is notified of a fault", mend))

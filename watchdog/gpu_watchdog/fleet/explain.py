@@ -18,17 +18,20 @@ from gpu_watchdog.engine.core.status_text import (
     service_word,
     why_in_service,
 )
-from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, on_node, read_faults
+from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, on_node, read_faults, remedy_among
 from gpu_watchdog.fleet.guards import guards_on, release_conditions
 from gpu_watchdog.fleet.health import Health, Level, is_read, judge
+from gpu_watchdog.fleet.remedies import RemedyView
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.events.base import SEVERITIES, Event, Severity
 from gpu_watchdog.model.events.catalog import describe, typed
 from gpu_watchdog.model.records import Heartbeat, Report
+from gpu_watchdog.model.remedies import Remedy
 from gpu_watchdog.model.snapshot import GpuReading
 from gpu_watchdog.model.state import SILENT, Match, NodeState, Policy, State
 from gpu_watchdog.model.subjects import escape
 from gpu_watchdog.model.text import format_duration, stamp
+from gpu_watchdog.store.card_records import card_line, faulty_gpus, read_failures
 from gpu_watchdog.store.history import read_events
 from gpu_watchdog.store.records import checked, read_record
 from gpu_watchdog.store.views import EngineView, driver_view, read_engine, stale_reason
@@ -67,6 +70,7 @@ class MatchDetails(BaseModel):
     message: str
     event: Event
     asks: list[str]
+    remedy: Remedy | None
     guards: dict[str, str]
     actions: list[str]
     told: list[Told]
@@ -91,6 +95,9 @@ class Explanation(BaseModel):
     matches: list[MatchDetails]
     conditions: list[Event]
     """Open, but held by no rule."""
+    remedy: RemedyView | None
+    cards: list[str]
+    """The record of each faulty GPU, if the node needs a person."""
     returns: list[str]
     cordons: list[datetime]
     history: list[Event]
@@ -130,6 +137,8 @@ async def explain_node(
     health = judge(node, bool(engine.leader) and current, cards.value if cards else None)
     word, summary = verdict(engine, name, health, now - beat.time if beat else None, now)
     faults, outbreaks = on_node(views or await read_faults(bus, state, now), name)
+    faulty = [gpu for fault in faults if fault.needs_person for gpu in faulty_gpus(state.faults[fault.id])]
+    failures = await read_failures(bus, faulty, now)
     return Explanation(
         node=name,
         state=word,
@@ -146,6 +155,8 @@ async def explain_node(
         outbreaks=outbreaks,
         matches=[_match(state, match, list(decisions), now) for match in matches],
         conditions=[event for key, event in node.conditions.items() if key not in held and event.source != "/engine"],
+        remedy=remedy_among(faults),
+        cards=list(dict.fromkeys(card_line(gpu, report.gpus if report else [], failures) for gpu in faulty)),
         returns=release_conditions(engine, name, faults, now),
         cordons=[_moment(time) for time in node.cordons],
         history=list(recent),
@@ -222,6 +233,7 @@ def _match(state: State, match: Match, decisions: list[Event], now: float) -> Ma
         message=match.message,
         event=match.event,
         asks=asks(match.policy),
+        remedy=match.policy.remedy,
         guards=guards_on(state, match, now),
         actions=actions,
         told=[Told.model_validate(each) for each in sent],

@@ -1,6 +1,6 @@
 """The open faults and outbreaks, as `status`, `explain` and the page show them."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 
 from pydantic import BaseModel
@@ -10,6 +10,8 @@ from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.engine.core.fault_text import Summary, step_for_outbreak
 from gpu_watchdog.engine.core.faults import adopt_incidents
 from gpu_watchdog.engine.core.status_text import FOREIGN, is_moot
+from gpu_watchdog.engine.core.world import World
+from gpu_watchdog.fleet.remedies import RemedyView, readers_world, view_remedy
 from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.events.base import SEVERITIES, Severity
 from gpu_watchdog.model.faults import Fault, is_outbreak, scope_of, waves
@@ -40,6 +42,11 @@ class FaultView(BaseModel):
     ends: str | None
     incidents: list[str]
     outbreak: str | None = None
+    remedy: RemedyView | None = None
+
+    @property
+    def needs_person(self) -> bool:
+        return self.remedy is not None and self.remedy.needs_person
 
 
 class OutbreakView(BaseModel):
@@ -50,6 +57,7 @@ class OutbreakView(BaseModel):
     since: datetime
     nodes: list[str]
     taking_jobs: list[str]
+    needing_person: list[str]
     cause: str
     """Of its worst fault, as are the next two."""
     rule: str
@@ -73,18 +81,32 @@ def on_node(views: Views, node: str) -> Views:
     return faults, [each for each in views[1] if any(fault.outbreak == each.id for fault in faults)]
 
 
+def remedy_among(faults: Iterable[FaultView]) -> RemedyView | None:
+    """A node has one ladder, whatever the number of its faults."""
+    return next((fault.remedy for fault in faults if fault.remedy), None)
+
+
 def list_faults(state: State, now: float, cordoned: Container[str] = ()) -> Views:
-    """Those whose nodes still take jobs first, then the worst.
+    """Those whose nodes still take jobs first, then those that the ladder has left to a person, then the worst.
 
     `cordoned` is the scheduler's word. An engine in a dry run, or out of budget, does not notice a person's cordon.
     """
     adopt_incidents(state)
     lasting = [each for each in state.faults.values() if any(one.ended is None for one in each.symptoms)]
     outbreaks = {wave: faults for wave, faults in waves(lasting).items() if is_outbreak(faults)}
-    views = [_view(state, each, each.wave if each.wave in outbreaks else None, now) for each in lasting]
+    world = readers_world(state, now) if lasting else None
+    views = [_view(state, world, each, each.wave if each.wave in outbreaks else None, now) for each in lasting]
     for view in (view for view in views if view.node in cordoned):
         view.takes_jobs, view.cordon = False, FOREIGN if view.cordon in _UNTRIED else view.cordon
-    views.sort(key=lambda each: (not each.takes_jobs, -SEVERITIES.index(each.severity), each.node, each.since))
+    views.sort(
+        key=lambda each: (
+            not each.takes_jobs,
+            not each.needs_person,
+            -SEVERITIES.index(each.severity),
+            each.node,
+            each.since,
+        )
+    )
     found = []
     for wave in dict.fromkeys(view.outbreak for view in views if view.outbreak):
         own = [view for view in views if view.outbreak == wave]
@@ -96,6 +118,7 @@ def list_faults(state: State, now: float, cordoned: Container[str] = ()) -> View
                 since=min(view.since for view in own),
                 nodes=sorted({view.node for view in own}),
                 taking_jobs=sorted({view.node for view in own if view.takes_jobs}),
+                needing_person=sorted({view.node for view in own if view.needs_person}),
                 next_step=step_for_outbreak(worst.next_step),
                 **worst.model_dump(include={"kind", "severity", "cause", "rule"}),
             )
@@ -103,7 +126,7 @@ def list_faults(state: State, now: float, cordoned: Container[str] = ()) -> View
     return views, found
 
 
-def _view(state: State, fault: Fault, outbreak: str | None, now: float) -> FaultView:
+def _view(state: State, world: World | None, fault: Fault, outbreak: str | None, now: float) -> FaultView:
     # One that has just ended is held back only from messages.
     symptoms = [each.model_copy(update={"settles": None}) if each.settles else each for each in fault.symptoms]
     summary = Summary(state, fault, symptoms)
@@ -129,4 +152,5 @@ def _view(state: State, fault: Fault, outbreak: str | None, now: float) -> Fault
         ends=summary.ends(now) or None,
         incidents=[each.incident for each in symptoms if each.ended is None],
         outbreak=outbreak,
+        remedy=view_remedy(world, fault.node, summary) if world and summary.takes_node_out else None,
     )

@@ -2,6 +2,7 @@
 
 from gpu_watchdog.engine.core.status_text import FOREIGN, how_it_ends, is_moot, why_in_service
 from gpu_watchdog.fleet.faults import FaultView
+from gpu_watchdog.fleet.remedies import verification
 from gpu_watchdog.fleet.status import engine_settings, spent_budgets
 from gpu_watchdog.model.state import SILENT, Cordon, Match, State, Tally
 from gpu_watchdog.model.text import format_duration, stamp
@@ -71,6 +72,7 @@ def release_conditions(engine: EngineView, name: str, faults: list[FaultView], n
         return []
     holding = [each for each in node.matches if each.in_incident and each.policy.takes_node_out and not each.overridden]
     steps = [] if engine.leader else ["An engine must be running: none is."]
+    steps += verification(node)
     for fault in faults:
         if own := [each for each in holding if engine.state.incidents[each.group].id in fault.incidents]:
             steps.append(_ending(fault, own, now))

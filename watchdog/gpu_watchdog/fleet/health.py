@@ -7,7 +7,7 @@ from typing import Literal
 
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.records import Heartbeat
-from gpu_watchdog.model.state import DUPLICATED, HOLD, SILENT, NodeState, Policy, Stage, State
+from gpu_watchdog.model.state import DUPLICATED, SILENT, NodeState, Policy, Stage, State
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.store.records import Stored
 from gpu_watchdog.store.views import stale_reason
@@ -32,7 +32,7 @@ class Health:
 def level_of_match(policy: Policy, stage: Stage) -> Level:
     if stage == "counted" or (policy.severity == "info" and not policy.cordon):
         return "healthy"
-    if policy.rule == HOLD:
+    if policy.is_operators:
         return "warning"
     return "critical" if stage != "waiting" and (policy.cordon or policy.severity == "critical") else "warning"
 

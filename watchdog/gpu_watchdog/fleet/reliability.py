@@ -5,7 +5,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain, pairwise
 from statistics import fmean
@@ -72,6 +72,12 @@ class Point(Counts):
     observed: bool = Field(description="False if it ended before recording began")
 
 
+class Rung(BaseModel):
+    step: str = Field(description="`reset_gpu`, `reboot`, or `run` and a command's name")
+    tried: int
+    cured: int = Field(description="The faults that ended after it, with the node verified")
+
+
 class Reliability(Totals):
     nodes: int
     open_faults: int = Field(description="Failures that have not ended, whenever they began")
@@ -83,6 +89,8 @@ class Reliability(Totals):
     by_driver: list[Group]
     worst_nodes: list[WorstNode]
     worst_cards: list[WorstCard]
+    by_remedy: list[Rung] = Field(description="Of the faults that began in the period")
+    left_to_person: int = Field(description="Those of them on which remedies were tried, and cured nothing")
     step_seconds: float
     series: list[Point]
     notes: list[str] = Field(description="What the figures may lack, as sentences")
@@ -162,7 +170,11 @@ async def read_reliability(
     if rack_label is not None and not any(rack_label in each for each in labels):
         notes.append(f'No node has the label "{rack_label}".')
     nodes = len(state.nodes.keys() - {FLEET})
-    return compute(records, seconds, now, since=since, nodes=nodes, rack_label=rack_label, notes=notes)
+    ladders = (node.ladder for node in state.nodes.values() if node.ladder and node.ladder.stage == "exhausted")
+    given_up = {fault for ladder in ladders for fault in ladder.faults}
+    return compute(
+        records, seconds, now, since=since, nodes=nodes, rack_label=rack_label, notes=notes, given_up=given_up
+    )
 
 
 def records_in(state: State) -> list[FaultRecord]:
@@ -186,8 +198,12 @@ def compute(
     nodes: int,
     rack_label: str | None = None,
     notes: Sequence[str] = (),
+    given_up: Container[str] = (),
 ) -> Reliability:
-    """`since` is when recording began, or None if it has not. Of two records of one fault, the first counts."""
+    """`since` is when recording began, or None if it has not. Of two records of one fault, the first counts.
+
+    `given_up` has the ids of the open faults that the ladder has left to a person.
+    """
     period, before = _Period(now - seconds, now), _Period(now - 2 * seconds, now - seconds)
     faults = _charge(_once_each(each for each in records if each.start < now), now)
     recorded = now if since is None else since
@@ -198,6 +214,7 @@ def compute(
         return sorted(filter(_has_news, groups), key=_worst_first)
 
     count = _count_steps(seconds)
+    treated = [record for record, _, _ in faults if record.tried and record.start >= period.start]
     return Reliability(
         **dict(period.totals(faults, recorded, nodes)),
         nodes=nodes,
@@ -210,6 +227,8 @@ def compute(
         by_driver=by(lambda record: record.hardware.driver if record.hardware else None),
         worst_nodes=_worst_nodes(faults, period, compared),
         worst_cards=_worst_cards(faults, period, compared),
+        by_remedy=_by_remedy(treated),
+        left_to_person=sum(not each.cured_by and (each.end is not None or each.id in given_up) for each in treated),
         step_seconds=seconds / count,
         series=_series(faults, period, count, recorded),
         notes=[*notes, *_uncounted(faults, period)],
@@ -317,6 +336,13 @@ def _worst_cards(faults: Sequence[_Charged], period: _Period, before: _Period | 
 def _kinds(faults: Iterable[_Charged], period: _Period) -> list[str]:
     kinds = Counter(record.kind for record, _, _ in faults if _end(record) >= period.start)
     return [kind for kind, _ in kinds.most_common()]
+
+
+def _by_remedy(records: Sequence[FaultRecord]) -> list[Rung]:
+    tried = Counter(step for record in records for step in record.tried)
+    cured = Counter(record.cured_by for record in records)
+    steps = sorted(tried, key=lambda step: (step != "reset_gpu", step != "reboot", step))
+    return [Rung(step=step, tried=tried[step], cured=cured[step]) for step in steps]
 
 
 def _count_steps(seconds: float) -> int:

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.engine import EngineSettings
+from gpu_watchdog.engine.core import remedy_text
 from gpu_watchdog.engine.core.faults import adopt_incidents
 from gpu_watchdog.engine.core.notices import is_early
 from gpu_watchdog.engine.core.status_text import cordon_word, how_it_ends, service_word
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.fleet.health import WORST_FIRST, count_nodes
+from gpu_watchdog.fleet.remedies import remedies_summary
 from gpu_watchdog.model.events.base import SEVERITIES
 from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.state import SET_ASIDE, SILENT, State
@@ -31,7 +33,7 @@ INCIDENT_FIELDS: tuple[str, ...] = (
     "message",
     "ends",
 )
-INCIDENT_FIELDS += ("fault",)
+INCIDENT_FIELDS += ("fault", "remedy")
 SILENCE_FIELDS = ("id", "node", "labels", "rule", "expires", "by", "reason")
 
 FAILURES_WITHIN = 30 * 86_400.0
@@ -66,6 +68,7 @@ def list_incidents(state: State, now: float) -> list[dict[str, Any]]:
                     "message": match.message,
                     "ends": how_it_ends([match], now),
                     "fault": faults.get((name, state.incidents[group].id)),
+                    "remedy": remedy_text.word(node.ladder) if node.ladder and match.policy.takes_node_out else None,
                 }
             )
         if (cordon := node.cordon) and not any(match.policy.takes_node_out for match in matches.values()):
@@ -149,6 +152,7 @@ async def engine_summary(bus: Bus, engine: EngineView, now: float) -> list[str]:
         f"  Backlog        {plural(engine.backlog, 'event')} unread",
         f"  Notifications  {queue_summary(state, now)}",
         f"  Budget         {budget_summary(state)}",
+        *([f"  Remedies       {remedies}"] if (remedies := remedies_summary(state)) else []),
         *([f"  Silences       {silences:,} in force"] if silences else []),
         *([f"  Rules          set aside as too slow: {', '.join(aside)}"] if aside else []),
         "",

@@ -7,13 +7,14 @@ from typing import get_args
 from prometheus_client import Metric
 
 from gpu_watchdog.engine.core.budget import WHOLE_FLEET
+from gpu_watchdog.engine.core.remedy_limits import is_stopped
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.service import Engine
 from gpu_watchdog.fleet.health import WORST_FIRST, count_nodes
 from gpu_watchdog.metrics.endpoint import family, single
 from gpu_watchdog.model.events.base import SEVERITIES
 from gpu_watchdog.model.records import Heartbeat
-from gpu_watchdog.model.state import SILENT, Phase
+from gpu_watchdog.model.state import SILENT, LadderStage, Phase
 from gpu_watchdog.model.subjects import FLEET, unescape
 from gpu_watchdog.store.records import Stored, decode
 
@@ -50,6 +51,11 @@ def _fleet(world: World) -> Iterator[Metric]:
     yield family("cordons", "Nodes in each phase of a cordon.", ["phase"], [(p, phases[p]) for p in get_args(Phase)])
     failing = sum(cordon.error is not None for cordon in cordons)
     yield single("cordons_failing", "Nodes on which the scheduler's last call failed.", failing)
+
+    stages = Counter(node.ladder.stage for node in nodes if node.ladder)
+    by_stage = [(stage, stages[stage]) for stage in get_args(LadderStage)]
+    yield family("remediations", "Nodes in each stage of the remediation ladder.", ["stage"], by_stage)
+    yield single("remediation_stopped", "1 while remedies are stopped, as they kept failing.", is_stopped(world.state))
 
     scopes = sorted({WHOLE_FLEET, *+budget.sizes, *+budget.spent})
     yield family("budget_limit_nodes", "Nodes that may be out.", ["scope"], [(s, budget.limit(s)) for s in scopes])

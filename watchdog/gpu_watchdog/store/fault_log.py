@@ -85,15 +85,18 @@ async def _append_to_day(bus: Bus, day: str, number: int, records: Sequence[Faul
         await bus.put("faults", f"{day}.{number + offset}", _pack(_NEW_PAGE, some), 0)
 
 
-async def read_ended(bus: Bus, after: float) -> tuple[list[FaultRecord], list[str]]:
-    """The faults that ended on the day of `after` or later, oldest page first; and the keys of the pages skipped."""
+async def read_ended(bus: Bus, after: float, naming: Sequence[str] = ()) -> tuple[list[FaultRecord], list[str]]:
+    """The faults that ended on the day of `after` or later, oldest page first; and the keys of the pages skipped.
+
+    With `naming`, only those whose line has one of these texts, which spares the parsing of the others.
+    """
     first = _day(max(after, 0))
     keys = [f"{day}.{number}" for day, number in _pages_among(await bus.keys("faults")) if day >= first]
     records, skipped = [], []
 
     async def read(key: str) -> _Page | None:
         stored = await bus.get("faults", key)
-        return _open(stored) if stored else _Page(b"", [])
+        return _open(stored, [text.encode() for text in naming]) if stored else _Page(b"", [])
 
     for key, page in zip(keys, await call_for_each(keys, read, _PAGES_AT_ONCE), strict=True):
         if page:
@@ -111,13 +114,15 @@ def _pages_among(keys: Iterable[str]) -> list[tuple[str, int]]:
     return sorted((found[1], int(found[2])) for key in keys if (found := _PAGE_KEY.fullmatch(key)))
 
 
-def _open(stored: Record | None) -> _Page | None:
+def _open(stored: Record | None, naming: Sequence[bytes] = ()) -> _Page | None:
     """None if it is absent, damaged or from a newer gpu-watchdog."""
     try:
         text = gzip.decompress(stored.value) if stored else b""
         header, *lines = text.splitlines()
         if _Header.model_validate_json(header).format > FORMAT:
             return None
+        if naming:
+            lines = [line for line in lines if any(name in line for name in naming)]
         return _Page(text, [FaultRecord.model_validate_json(line) for line in lines])
     except (ValueError, OSError, EOFError, zlib.error):
         return None

@@ -111,6 +111,7 @@ class Picture:
             "cordon": node.cordon,
             "cordoned": node.is_unschedulable or node.cordon in CORDONED,
             "takes_jobs": any(fault["takes_jobs"] for fault in faults),
+            "remedy": next((fault["remedy"] for fault in faults if fault["remedy"]), None),
             "labels": node.labels,
             "skus": [sku for sku in totals if sku],
             "totals": list(totals.values()),

@@ -15,8 +15,9 @@ from gpu_watchdog.engine.core.inputs import Undeliverable
 from gpu_watchdog.engine.core.messages import MAX_THREADS, Message
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
+from gpu_watchdog.engine.workers.cards import with_cards
 from gpu_watchdog.engine.workers.owners import with_pod_names
-from gpu_watchdog.model.actions import ActionError, Receiver
+from gpu_watchdog.model.actions import ActionError, Notification, Receiver
 from gpu_watchdog.retry import Retry
 
 log = structlog.get_logger()
@@ -90,10 +91,11 @@ class Notifier:
 
     async def _deliver(self, channel: WorkerChannel, bus: Bus, to: str | None) -> bool:
         """Returns whether there was anything to do."""
-        planned, pace = messages.plan(await channel.world(), self._name, to), self._paces[to]
+        world = await channel.world()
+        planned, pace = messages.plan(world, self._name, to), self._paces[to]
         for number, message in enumerate(planned.messages):
             await asyncio.sleep(SHORTEST_GAP if number else 0)
-            batch = await with_pod_names(bus, message.batch)
+            batch = await self._filled(bus, world, message.batch)
             try:
                 outcomes = message.outcomes(await self._receiver.send(batch, to=to, thread=message.thread))
                 self._failures = 0
@@ -106,10 +108,15 @@ class Notifier:
             pace.sent(len(batch), time.monotonic())
             for outcome in outcomes:
                 await channel.report(outcome)
-        await self._edit(bus, planned.folded)
+        await self._edit(bus, world, planned.folded)
         for outcome in (*planned.folded.outcomes(folded=True), *planned.left_out.outcomes(refused=True)):
             await channel.report(outcome)
         return bool(planned)
+
+    async def _filled(self, bus: Bus, world: World, batch: list[Notification]) -> list[Notification]:
+        """With what is on the bus and not in the state. A card's record is not for a job's owner."""
+        batch = await with_pod_names(bus, batch)
+        return batch if self._name == OWNER else await with_cards(bus, world, batch)
 
     async def _wait_for_cordon(self, channel: WorkerChannel, node: str) -> None:
         """A moment's wait lets the message say that the node is cordoned, not that it may be."""
@@ -122,13 +129,13 @@ class Notifier:
         queued = (key for key in world.queues[self._name] if world.state.notices[key].notification.node == node)
         return any(notices.awaits_scheduler(world, key) for key in queued)
 
-    async def _edit(self, bus: Bus, folded: Message) -> None:
+    async def _edit(self, bus: Bus, world: World, folded: Message) -> None:
         """An edit is tried once: what it would add is no news."""
         for number, update in enumerate([each for each in folded.updates if each.how == "edit"]):
             update.how = "none"
             if number < MAX_THREADS and update.thread:
                 try:
-                    await self._receiver.edit((await with_pod_names(bus, [update.notification]))[0], update.thread)
+                    await self._receiver.edit((await self._filled(bus, world, [update.notification]))[0], update.thread)
                     update.how = "edit"
                 except ActionError as error:
                     log.warning("cannot edit a message", receiver=self._name, error=str(error))
@@ -147,7 +154,7 @@ class Notifier:
 
     async def _repeat(self, world: World, bus: Bus) -> None:
         self._repeated, size = time.monotonic(), self._settings.largest_batch
-        reminders = await with_pod_names(bus, updates.reminders(world, self._name))
+        reminders = await self._filled(bus, world, updates.reminders(world, self._name))
         try:
             for start in range(0, len(reminders), size):
                 await self._receiver.send(reminders[start : start + size], to=None, thread=None)

@@ -2,7 +2,7 @@
 
 import { toNode } from "./address.js";
 import { ago, byName, el, number, plural } from "./dom.js";
-import { empty, mark, nodeLink, serviceTags } from "./lists.js";
+import { empty, mark, nodeLink, remedyTag, serviceTags } from "./lists.js";
 
 const MOST_NODES = 100;
 
@@ -23,8 +23,9 @@ export function faultEntry(fault, incidents, { named, outbreak } = {}) {
     fault,
     named ? nodeLink(fault.node) : el("b", {}, fault.rule),
     el("p.cause", {}, fault.cause),
-    tags(fault.severity, serviceTags(fault.takes_jobs, fault.cordon, isCordoned), fault.silenced && tag("silenced"), fault.flapping && tag("flapping")),
+    tags(fault.severity, serviceTags(fault.takes_jobs, fault.cordon, isCordoned), remedyTag(fault.remedy), fault.silenced && tag("silenced"), fault.flapping && tag("flapping")),
     outbreak && el("p.scope", {}, `It is part of an outbreak: ${outbreak.scope}.`),
+    named && fault.remedy && el("p.remedy", {}, [fault.remedy.summary, fault.remedy.waits].filter(Boolean).join(" ")),
     nextStep(fault.next_step),
     el(
       "details",
@@ -39,14 +40,15 @@ export function faultEntry(fault, incidents, { named, outbreak } = {}) {
 /** `shown` are those of its nodes that pass the filter. */
 export function outbreakEntry(outbreak, shown) {
   const serving = new Set(outbreak.taking_jobs);
-  const names = shown.toSorted((a, b) => serving.has(b) - serving.has(a) || byName(a, b));
-  const link = (name) => el("a.name", { ...toNode(name), "data-key": name }, name, serving.has(name) && el("span.quiet", {}, "\u00a0takes jobs"));
+  const needing = new Set(outbreak.needing_person);
+  const names = shown.toSorted((a, b) => serving.has(b) - serving.has(a) || needing.has(b) - needing.has(a) || byName(a, b));
+  const link = (name) => el("a.name", { ...toNode(name), "data-key": name }, name, serving.has(name) && el("span.quiet", {}, "\u00a0takes jobs"), needing.has(name) && el("span.quiet", {}, "\u00a0needs a person"));
   return entry(
     outbreak.id,
     outbreak,
     el("b.scope", {}, outbreak.scope),
     el("p.cause", {}, el("span.quiet", {}, "Such as: "), outbreak.cause),
-    tags(outbreak.severity, serving.size > 0 && el("span.tag.serving", {}, `${number(serving.size)} still ${serving.size === 1 ? "takes" : "take"} jobs`), tag("outbreak")),
+    tags(outbreak.severity, serving.size > 0 && el("span.tag.serving", {}, `${number(serving.size)} still ${serving.size === 1 ? "takes" : "take"} jobs`), needing.size > 0 && el("span.tag.person", {}, `${number(needing.size)} ${needing.size === 1 ? "needs" : "need"} a person`), tag("outbreak")),
     nextStep(outbreak.next_step),
     el(
       "details",

@@ -49,6 +49,7 @@ export function showFleet(fleet) {
 function chips([counts, only]) {
   return Object.entries(FILTERS).map(([kind, [words]], at) => {
     const attributes = { "data-kind": kind, "aria-pressed": String(only === kind), onclick: () => go({ show: only === kind ? null : kind }) };
+    if (kind === "person" && !counts[at] && only !== kind) return null;
     return el("button.chip", attributes, mark(kind), words, el("b", {}, number(counts[at])));
   });
 }

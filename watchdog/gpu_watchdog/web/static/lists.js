@@ -5,6 +5,7 @@ import { ago, el } from "./dom.js";
 
 const WHOLE_FLEET = "_fleet";
 const TONES = [
+  [/^task\.completed$/, "info"], // It may have passed or failed.
   [/\.(recovered|restored|resolved|released|reporting|passed|ended|available|readable|completed)$/, "healthy"],
   [/\.(cordoned|lost|failed|down|exhausted|required)$/, "critical"],
   [/\.(opened|crossed|errors|logged|narrowed|pending|silent|unavailable|unhealthy|unreadable)$|^slowdown/, "warning"],
@@ -20,6 +21,9 @@ export function serviceTags(takesJobs, cordon, isCordoned) {
   const tags = [takesJobs && el("span.tag.serving", {}, "still takes jobs"), cordon && el(isCordoned ? "span.tag.cordon" : "span.tag", {}, cordon)];
   return tags.filter(Boolean);
 }
+
+/** Only for a node that has a ladder. */
+export const remedyTag = (remedy) => Boolean(remedy?.stage) && el(remedy.needs_person ? "span.tag.person" : "span.tag.mending", {}, remedy.state);
 
 export function figure([title, value, after, note, health]) {
   return el(

@@ -61,7 +61,8 @@ function layOut(groups, anyNodes) {
 }
 
 function paint(place, node, asTile) {
-  const service = [node.takes_jobs && "still takes jobs", node.cordon];
+  const ladder = node.remedy?.stage && node.remedy.state;
+  const service = [node.takes_jobs && "still takes jobs", node.cordon, ladder];
   const words = [`${node.node}: ${node.health}`, ...service, `${node.free} of ${sum(node.totals, "gpus")} GPUs free`].filter(Boolean).join(", ");
   const kind = node.takes_jobs ? "serving" : node.cordoned ? "cordon" : node.free ? "free" : "full";
   const key = words + kind + (asTile ? node.cards : "");
@@ -70,7 +71,7 @@ function paint(place, node, asTile) {
   const { link } = place;
   link.title = words;
   link.dataset.health = node.health;
-  link.className = `${asTile ? "tile" : "mark"} ${kind}`;
+  link.className = `${asTile ? "tile" : "mark"} ${kind}${node.remedy?.needs_person ? " person" : ""}`;
   // Nobody can tab through thousands of healthy nodes; the search box reaches them.
   link.tabIndex = asTile || node.health !== "healthy" ? 0 : -1;
   if (!asTile) return;
@@ -79,6 +80,6 @@ function paint(place, node, asTile) {
   link.replaceChildren(
     el("span.name", {}, node.node),
     el(".line", {}, el(".pips", {}, node.cards.map((state) => el("i.pip", { "data-state": state }))), mark(node.health)),
-    el("span.note", {}, note),
+    el("span.note", {}, ((kind !== "serving" || node.remedy?.needs_person) && ladder) || note),
   );
 }

@@ -3,7 +3,7 @@
 import { linkTo } from "./address.js";
 import { ago, byId, draw, el, gibibytes, number, plural } from "./dom.js";
 import { faultEntry, noFaults, orphanEntry } from "./faults.js";
-import { empty, mark, serviceTags, timeline } from "./lists.js";
+import { empty, mark, remedyTag, serviceTags, timeline } from "./lists.js";
 
 const COLDEST = 20;
 
@@ -15,6 +15,7 @@ export function showNode(node) {
   const ageless = node.gpus.map((row) => ({ ...row, age_seconds: null, fault: causes.get(row.fault) }));
   draw(byId("gpus"), ageless, (gpus) => (gpus.length ? gpus.map(gpu) : el(".card", {}, empty("No GPU has been reported."))));
   draw(byId("node-faults"), [node.faults, node.outbreaks, node.incidents, node.health === "unknown"], faults);
+  draw(byId("remedy"), node.remedy, ladder);
   draw(byId("returns"), [node.returns, node.faults.length > 0 && node.node], wayBack);
   draw(byId("conditions"), node.conditions, conditions);
   draw(byId("timeline"), [node.events, node.isOld], ([events, isOld]) => timeline(events, false, isOld));
@@ -31,6 +32,7 @@ function about([node, fleetUrl]) {
       el("h1", {}, name),
       el("span.tag.toned", { "data-health": health }, mark(health), health),
       serviceTags(node.takes_jobs, cordon, node.cordoned),
+      remedyTag(node.remedy),
       Object.entries(labels).map(([label, value]) => el("span.tag", {}, `${label}=${value}`)),
     ),
     el("p.verdict", {}, node.isOld ? `Its present state is unknown. When last read: ${node.summary}` : node.summary),
@@ -44,6 +46,18 @@ function faults([open, outbreaks, incidents, isUnknown]) {
     ...incidents.filter((row) => !row.incident).map((row) => orphanEntry(row, false)),
   ];
   return entries.length ? entries : noFaults(isUnknown);
+}
+
+function ladder(remedy) {
+  if (!remedy) return [];
+  const attempt = (each) => el("li", {}, el("p", {}, each.summary), ago(each.acted ?? each.began));
+  const deadline = remedy.deadline && `Deadline: ${new Date(remedy.deadline).toLocaleString("en-GB", { dateStyle: "medium", timeStyle: "long" })}.`;
+  return [
+    el("h3", {}, "Remedy"),
+    el("p.now", {}, [remedy.summary, remedy.waits].filter(Boolean).join(" ")),
+    deadline && el("p.quiet.deadline", {}, deadline),
+    remedy.attempts.length > 0 && el("ol", {}, remedy.attempts.map(attempt)),
+  ];
 }
 
 function wayBack([steps, toRelease]) {

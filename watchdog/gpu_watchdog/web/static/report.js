@@ -85,7 +85,17 @@ function breakdowns(report) {
     ["Worst nodes", "Node", report.worst_nodes, (row) => el("", {}, nodeLink(row.name), kinds(row))],
     ["Worst cards", "Card", report.worst_cards, (row) => el("", {}, nodeLink(row.node), el("p.identity", {}, row.name), kinds(row))],
   ];
-  return lists.filter(([, , rows]) => rows.some((row) => row.name)).map(breakdown);
+  return [...lists.filter(([, , rows]) => rows.some((row) => row.name)).map(breakdown), report.by_remedy.length > 0 && remedies(report)];
+}
+
+function remedies({ by_remedy: rungs, left_to_person: left }) {
+  return el(
+    "section.card.breakdown",
+    { "data-key": "Remedies" },
+    el("h2", {}, "Remedies"),
+    table(["Step", "Tried", "Cured"], rungs.map((rung) => [rung.step, number(rung.tried), number(rung.cured)])),
+    el("p.quiet", {}, `Left to a person after these: ${plural(left, "fault")}.`),
+  );
 }
 
 function breakdown([title, head, rows, name]) {

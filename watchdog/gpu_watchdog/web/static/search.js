@@ -8,6 +8,7 @@ const isHealth = (health) => (node) => node.health === health;
 /** By the word in the address: the chip's text, and the test. */
 export const FILTERS = {
   serving: ["faulty, takes jobs", (node) => node.takes_jobs],
+  person: ["needs a person", (node) => node.remedy?.needs_person],
   ...Object.fromEntries(["critical", "warning", "unknown", "healthy"].map((health) => [health, [health, isHealth(health)]])),
   cordon: ["cordoned", (node) => node.cordoned],
   free: ["with free GPUs", (node) => node.free > 0],
