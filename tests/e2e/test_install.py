@@ -18,6 +18,10 @@ STORY = [
     "node.released",
     "temperature.crossed",
     "ecc.errors",
+    "remediation.started",
+    "device.reset",
+    "remediation.completed",
+    "Resolved: uncorrected-ecc",
 ]
 
 

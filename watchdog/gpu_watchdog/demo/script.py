@@ -49,7 +49,7 @@ def heat(reading: GpuReading, celsius: float) -> None:
 
 
 def _corrupt(reading: GpuReading) -> None:
-    reading.ecc.uncorrected = 2
+    reading.ecc.uncorrected, reading.owners = 2, []
 
 
 # The caption, the node and its GPU, what happens to that, and the event which shows that the scene has played out.
@@ -58,5 +58,5 @@ SCENES: list[tuple[str, str, int, Callable[[GpuReading], None], str]] = [
     ("It comes back, and stays up.", "sim-v100-1", 2, partial(lose, reason=None), "node.released"),
     ("A fan fails: a warning, then a cordon.", "sim-h100-1", 3, partial(heat, celsius=91), "node.cordoned"),
     ("The fan is replaced.", "sim-h100-1", 3, partial(heat, celsius=58), "node.released"),
-    ("A GPU has a memory error. It stays out until it is reset.", "sim-h100-2", 1, _corrupt, "node.cordoned"),
+    ("A memory error. The watchdog resets that GPU, and returns the node.", "sim-h100-2", 1, _corrupt, "node.released"),
 ]

@@ -108,7 +108,7 @@ def copy_shipped_rules(folder: Path, wait: str) -> None:
 
 async def play(bus_settings: BusSettings) -> None:
     fleet, narrator = simulated_fleet(), Narrator()
-    async with _running(bus_settings, fleet, {}, narrator, _BRISK) as bus:
+    async with _running(bus_settings, fleet, {}, narrator, _BRISK, mends=True) as bus:
         await _until(lambda: narrator.seen["sku.seen"] >= len(fleet))
         for caption, node, index, change, ends_with in SCENES:
             await asyncio.sleep(0.5)
@@ -132,7 +132,7 @@ async def play_on(bus_settings: BusSettings, url: str, serve: Callable[[Bus], Aw
             await serve(bus)
 
 
-async def _until(happened: Callable[[], bool], seconds: int = 10) -> None:
+async def _until(happened: Callable[[], bool], seconds: int = 20) -> None:
     for _ in range(seconds * 50):
         if happened():
             return
@@ -142,7 +142,12 @@ async def _until(happened: Callable[[], bool], seconds: int = 10) -> None:
 
 @asynccontextmanager
 async def _running(
-    bus_settings: BusSettings, fleet: Fleet, labels: Mapping[str, dict[str, str]], narrator: Narrator, pace: _Pace
+    bus_settings: BusSettings,
+    fleet: Fleet,
+    labels: Mapping[str, dict[str, str]],
+    narrator: Narrator,
+    pace: _Pace,
+    mends: bool = False,
 ) -> AsyncIterator[Bus]:
     place = f"NATS, on the subjects {bus_settings.prefix}.>" if bus_settings.url else "the embedded bus"
     narrator.caption(
@@ -154,6 +159,7 @@ async def _running(
         # The narrator takes this receiver's place, so its URL is never used.
         receivers = {"screen": {"kind": "webhook", "url": "http://unused.invalid", "group_interval": "200ms"}}
         engine = {"rules": folder / "rules", "max_cordoned": pace.max_cordoned, "receivers": receivers}
+        engine |= {"remediation": {"steps": ["reset_gpu"]}} if mends else {}
         settings = Settings.model_validate({"state_dir": folder, "bus": bus_settings, "engine": engine})
         bus = open_bus(settings)
         stack.push_async_callback(bus.close)
@@ -164,6 +170,8 @@ async def _running(
         for node, gpus in fleet.items():
             agent: dict[str, object] = {"node": node, "interval": pace.interval, "heartbeat": pace.heartbeat}
             agent["labels"] = {**labels.get(node, {}), "simulated": "true"}
+            # An agent that is given a probe resets only that, and has no way to nvidia-smi.
+            agent["remedies"] = {"reset_gpu": {}}
             own = Settings.model_validate({"state_dir": folder / node, "agent": agent})
             work.append(Agent(own, bus, probe=SimulatedProbe(gpus)).run())
         async with asyncio.TaskGroup() as group:
