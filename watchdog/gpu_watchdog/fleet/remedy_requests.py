@@ -64,8 +64,9 @@ def preview(world: World, command: RemediationRequested, is_cordoned: bool) -> P
         notes.append("It has to wait for a place in the cordon budget.")
     if node.stopped or SILENT in node.conditions:
         notes.append("Its agent is not reporting, and the drain waits for its answer.")
-    remediation.requested(world, Event.of(command, world.now), command)
-    assert node.ladder
+    remediation.requested(world, event := Event.of(command, world.now), command)
+    if node.ladder is None or node.ladder.cause != event.id:
+        raise ConfigError(f"the engine would ignore the request{', as it is in a dry run' * world.settings.dry_run}")
     node.cordon = Cordon(id="", phase="held", since=world.now)
     if hindrance := rungs.hindrance(world, name):
         raise ConfigError(hindrance)
