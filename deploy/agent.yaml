@@ -13,6 +13,12 @@ data:
       password_file: /etc/nats-login/password
     agent:
       host_root: /host
+      # What a node may do to itself when the engine asks. Raise the memory limit below too.
+      # remedies:
+      #   # The `utility` capability below brings nvidia-smi, and a privileged container may write to /sys.
+      #   reset_gpu: {}
+      #   # With hostPID, process 1 is the host's init, so this runs the host's own systemctl.
+      #   reboot: {argv: [nsenter, --target, "1", --mount, --, systemctl, reboot]}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -54,6 +60,7 @@ spec:
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
           resources:
             requests: {cpu: 20m, memory: 128Mi}
+            # The self-test starts a CUDA process for each GPU. With remedies, allow about 512Mi more for each.
             limits: {memory: 512Mi}
           volumeMounts:
             - {name: config, mountPath: /etc/gpu-watchdog, readOnly: true}

@@ -9,12 +9,18 @@ bus:
 agent:
   # labels: {rack: r12}
   # expected_gpus: 8
+  # What this node may do to itself when the engine asks. A reset needs the drop-in remedies.conf.
+  # remedies:
+  #   reset_gpu: {}
+  #   reboot: {argv: [systemctl, reboot]}
 
 engine:
   # Decide and notify, but cordon nothing. Remove this once you agree with its decisions.
   dry_run: true
   max_cordoned: 5%
   # extra_rules: [/etc/gpu-watchdog/rules.d]
+  # Mend cordoned nodes, with the steps that their own agent.remedies allows.
+  # remediation: {steps: [reset_gpu, reboot], at_once: 1}
   # scheduler: {kind: kubernetes, kubeconfig: /etc/gpu-watchdog/kubeconfig}
   # receivers:
   #   ops: {kind: slack, webhook_url_file: /etc/gpu-watchdog/slack-webhook}

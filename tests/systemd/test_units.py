@@ -1,10 +1,12 @@
 """The files in systemd/, checked by systemd's own tools and by running their commands."""
 
+import re
 import shlex
 import subprocess
 
 import pytest
 
+from gpu_watchdog.config.settings import load_settings
 from support.commands import COMMAND
 from support.parts import ROOT, program
 
@@ -35,6 +37,24 @@ def test_systemd_accepts_the_unit_and_finds_it_hardened(unit, tmp_path):
     assert verified.returncode == 0, verified.stderr
     rated = run(program("systemd-analyze"), "security", "--offline=true", "--threshold=50", tmp_path / unit)
     assert rated.returncode == 0, rated.stdout
+
+
+@pytest.mark.parametrize("unit", [AGENT, RUN])
+def test_systemd_accepts_the_drop_in_for_remedies_and_still_finds_the_unit_hardened(unit, tmp_path):
+    (tmp_path / unit).write_text(installed(unit))
+    (tmp_path / f"{unit}.d").mkdir()
+    (tmp_path / f"{unit}.d/remedies.conf").write_text(installed("remedies.conf"))
+    verified = run(program("systemd-analyze"), "verify", "--recursive-errors=no", tmp_path / unit)
+    assert (verified.returncode, "remedies.conf" in verified.stderr) == (0, False), verified.stderr
+    rated = run(program("systemd-analyze"), "security", "--offline=true", "--threshold=50", tmp_path / unit)
+    assert rated.returncode == 0, rated.stdout
+
+
+@pytest.mark.parametrize("example", ["systemd/config.yaml", "deploy/agent.yaml"])
+def test_the_commented_examples_of_remedies_load(example, tmp_path):
+    block = re.search(r"^ *# remedies:\n(?: *#  .*\n)+", (ROOT / example).read_text(), re.M)[0]
+    (tmp_path / "config.yaml").write_text("agent:\n" + re.sub(r"(?m)^ *#", " ", block))
+    assert load_settings(tmp_path / "config.yaml").agent.remedies.allowed[:2] == ["reset_gpu", "reboot"]
 
 
 @pytest.mark.parametrize("unit", [AGENT, RUN])

@@ -1,7 +1,7 @@
 #!/bin/bash
 # boot.sh FOLDER: install the product from a wheel into a Debian 12 root in FOLDER, boot that in QEMU with no network,
-# and run guest.sh there. Needs root, x86-64, debootstrap, qemu-system-x86 and e2fsprogs, and Python 3.11 in .venv,
-# since the guest gets the wheels that this Python takes.
+# and run guest.sh there at each boot. Needs root, x86-64, debootstrap, qemu-system-x86 and e2fsprogs, and Python 3.11
+# in .venv, since the guest gets the wheels that this Python takes.
 set -euo pipefail
 mkdir -p "$1"
 folder=$(realpath "$1")
@@ -20,27 +20,40 @@ fi
 rm -rf "$folder/source" "$root/opt/test" "$root/opt/gpu-watchdog"
 mkdir -p "$folder/source" "$root/opt/test/nvml"
 cp -r pyproject.toml README.md watchdog rules "$folder/source"
-.venv/bin/pip wheel --quiet --constraint constraints.txt --wheel-dir "$root/opt/test/wheels" "$folder/source"
+.venv/bin/pip wheel --quiet --constraint constraints.txt --wheel-dir "$root/opt/test/wheels" "$folder/source" pytest
 chroot "$root" python3 -m venv /opt/gpu-watchdog
 chroot "$root" /opt/gpu-watchdog/bin/pip --isolated install --quiet --no-index --find-links /opt/test/wheels \
   gpu-health-watchdog
+# The stand-ins import pytest, which stays out of the product's environment.
+chroot "$root" /opt/gpu-watchdog/bin/pip --isolated install --quiet --no-index --find-links /opt/test/wheels \
+  --target /opt/test/python pytest
 cp -r systemd tests/vm/guest.sh "$root/opt/test"
+cp -r tests/support tests/vm/driver.py "$root/opt/test/python"
 PYTHONPATH=tests .venv/bin/python - "$root/opt/test/nvml" <<'PYTHON'
 import pathlib, sys
 from support import nvml
-folder = pathlib.Path(sys.argv[1])
-nvml.FakeNvml(folder, nvml.build(folder)).add("h100")
+nvml.build(pathlib.Path(sys.argv[1]))
 PYTHON
-printf '#!/bin/sh\nbash /opt/test/guest.sh >/dev/ttyS1 2>&1\n' >"$root/opt/test/run"
-chmod +x "$root/opt/test/run"
+echo gpu-01 >"$root/etc/hostname"
+cat >"$root/etc/systemd/system/guest-test.service" <<'END'
+[Service]
+ExecStart=/bin/sh -c 'bash /opt/test/guest.sh >/dev/ttyS1 2>&1; systemctl poweroff --force'
+END
+cat >"$root/etc/systemd/system/fake-driver.service" <<'END'
+[Unit]
+Before=guest-test.service gpu-watchdog.service gpu-watchdog-agent.service
+[Service]
+ExecStart=/usr/bin/python3 /opt/test/python/driver.py
+ExecStartPost=/bin/sh -c 'until [ -p /run/nvml/faults ]; do sleep 0.2; done'
+END
 
 rm -f "$folder/disk"
 mkfs.ext4 -q -d "$root" "$folder/disk" 2G >/dev/null
-timeout 1800 qemu-system-x86_64 -m 1536 -smp 2 -nic none -display none -no-reboot \
+timeout 3600 qemu-system-x86_64 -m 1536 -smp 2 -nic none -display none \
   -serial file:"$folder/console" -serial file:"$folder/out" -drive file="$folder/disk",format=raw,if=virtio \
   -kernel "$root"/boot/vmlinuz-* -initrd "$root"/boot/initrd.img-* \
-  -append "root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.run=/opt/test/run \
-    systemd.run_success_action=poweroff-force systemd.run_failure_action=poweroff-force" || true
+  -append "root=/dev/vda rw console=ttyS0 quiet \
+    systemd.wants=fake-driver.service systemd.wants=guest-test.service" || true
 rm "$folder/disk"
 cat "$folder/out"
 # QEMU's exit status is not the guest's.
