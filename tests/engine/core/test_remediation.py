@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Heartbeats
+from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Heartbeats, Roster
+from gpu_watchdog.model.allocations import FORMAT, Allocation
 from gpu_watchdog.model.snapshot import Owner
 from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
 
@@ -521,3 +522,140 @@ def test_heat_requeues_no_job(mending):
     overheat(rig, "n1", owners=[JOB])
     rig.wait(200)
     assert (rig.cordoned, rig.called("requeue")) == ({"n1"}, [])
+
+
+def fail_the_self_test(rig):
+    """The reset ends the fault, and the node fails its test."""
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    rig.reset(3)
+    rig.answer("selftest", "failed")
+
+
+def test_a_node_that_is_down_for_its_reboot_does_not_widen_the_budget(mending):
+    rig = mending(nodes=("n1", "n2", "n3", "n4"), max_cordoned="50%")
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.step(Heartbeats(silent={"n1": 100}))
+    rig.send("device.lost", "n2")
+    assert rig.cordoned == {"n1"}
+
+
+def test_a_release_ends_the_ladder_even_if_a_fault_is_right_behind_it(mending):
+    rig = mending()
+    rig.send("remediation.requested", gpu=None, by="ada", step="run cycle")
+    rig.read("release.requested", by="ada")
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    assert rig.story() == ["started run cycle", "called off run cycle", "started reset_gpu"]
+
+
+@pytest.mark.parametrize("answer", ["failed", None])
+def test_a_reset_that_worked_though_the_agent_did_not_say_so_is_verified(mending, answer):
+    rig = mending("- {name: e, event: ecc.errors, actions: [cordon], remedy: reset_gpu, until: {event: device.reset}}")
+    rig.send("ecc.errors")
+    rig.reach("reset_gpu")
+    request = rig.asked()["reset_gpu"][0]
+    rig.send("device.reset")
+    if answer:
+        rig.send("task.completed", gpu=None, task="reset_gpu", request=request, status=answer)
+    rig.wait(10 if answer else 1030)
+    assert (rig.cordoned, list(rig.asked())) == ({"n1"}, ["selftest"])
+
+
+def test_a_command_that_fails_after_it_has_cycled_the_power_is_verified(mending):
+    rig = mending(remediation={"steps": [{"run": "cycle"}]})
+    rig.send("device.lost")
+    rig.reach(None)
+    rig.reboot()
+    rig.running()["cycle"]("it timed out")
+    rig.wait(10)
+    assert list(rig.asked()) == ["selftest"]
+
+
+@pytest.mark.parametrize("guard", ["silence", "dry run"])
+def test_a_guard_that_keeps_the_self_test_from_running_returns_no_node(mending, guard):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    rig.reset(3)
+    GUARDS[guard](rig)
+    rig.wait(1000)
+    rig.restart(dry_run=False)
+    rig.wait(2 * 86_400)
+    assert (rig.story(), rig.cordoned) == (["started reset_gpu", "exhausted"], {"n1"})
+
+
+def test_a_node_that_failed_its_test_and_lost_its_cordon_with_its_node_is_cordoned_again(mending):
+    rig = mending()
+    rig.step(Roster({"n1": Allocation(FORMAT, False, id="old")}))
+    fail_the_self_test(rig)
+    rig.cluster.clear()
+    rig.step(Roster({"n1": Allocation(FORMAT, False, id="new")}))
+    rig.send("agent.restated", remedies=["reboot"], conditions=[])
+    rig.wait(10)
+    assert (rig.story()[-1], rig.cordoned) == ("exhausted", {"n1"})
+
+
+def test_the_incidents_of_a_node_that_failed_its_test_and_was_put_back_can_end(mending):
+    rig = mending()
+    fail_the_self_test(rig)
+    uncordon(rig)
+    rig.wait(7200)
+    assert (rig.story()[-1], rig.cordoned, rig.state.incidents) == ("exhausted", set(), {})
+
+
+def test_a_node_that_failed_its_test_and_cannot_be_mended_for_long_goes_to_a_person(mending):
+    rig = mending()
+    fail_the_self_test(rig)
+    GUARDS["silence"](rig)
+    rig.wait(7200)
+    assert rig.decided("remediation.exhausted")[0]["reason"].endswith("its test, and the node is silenced")
+
+
+@pytest.mark.parametrize("dry_run_first", [False, True])
+def test_a_node_that_failed_its_test_returns_once_a_persons_remedy_is_verified(mending, dry_run_first):
+    rig = mending(remediation={"steps": ["reset_gpu"]})
+    fail_the_self_test(rig)
+    if dry_run_first:
+        rig.restart(dry_run=True)
+        rig.send("remediation.requested", gpu=None, by="ada")
+        rig.restart(dry_run=False)
+    rig.wait(7200)
+    assert (rig.story()[-1], rig.cordoned) == ("exhausted", {"n1"})
+    rig.send("remediation.requested", gpu=None, by="ada", gpus=rig.decided("remediation.started")[0]["gpus"])
+    rig.reach("reset_gpu")
+    rig.reset(3)
+    rig.answer("selftest")
+    rig.wait(700)
+    assert (rig.story()[-1], rig.cordoned) == ("completed reset_gpu", set())
+
+
+def test_no_command_runs_on_the_agents_old_word_that_the_gpus_are_idle(mending):
+    rig = mending(scheduler=None, remediation={"steps": [{"run": "cycle"}]})
+    rig.send("device.lost")
+    rig.wait(5)
+    rig.read("task.completed", gpu=None, task="idle", request=rig.asked()["idle"][0], status="passed")
+    rig.now += 60
+    rig.restart()
+    assert (rig.running(), list(rig.asked())) == ({}, ["idle"])
+    rig.answer("idle")
+    assert list(rig.running()) == ["cycle"]
+
+
+def test_with_no_scheduler_a_machine_that_has_been_up_since_its_drain_is_not_taken_for_empty(mending):
+    rig = mending(scheduler=None)
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.reboot(cured=False)
+    rig.send("agent.stopped")
+    rig.wait(600, watching=False)
+    assert (rig.story()[-1], rig.running()) == ("started run cycle", {})
+
+
+def test_a_persons_remedy_that_the_agent_refuses_is_not_tried_over_and_over(mending):
+    rig = mending()
+    rig.send("remediation.requested", gpu=None, by="ada")
+    rig.reach("reboot")
+    rig.answer("reboot", "refused", output="the request expired 1h ago")
+    assert (rig.story(), rig.asked()) == (["started reboot", "called off reboot", "exhausted"], {})

@@ -187,9 +187,11 @@ class Ladder(BaseModel):
     work: GpuWork = GpuWork()
     to_do: list[Action] = Field([], description="What is left of the drain")
     empty: bool = Field(False, description="The whole node has been drained under this cordon")
+    idle_at: float | None = Field(None, description="When the agent last said that no process is in the way")
     treated: float = Field(0, description="When the latest step took effect")
     test_at: float | None = Field(None, description="When to ask for the self-test. None once it has passed")
     unproven: bool = Field(False, description="The latest check did not pass, whatever the incidents say")
+    kept_out: list[str] = Field([], description="The matches that were made `manual` as it gave up while `unproven`")
     overdue: bool = Field(False, description="It has waited for so long that a person is to be paged")
 
     @property

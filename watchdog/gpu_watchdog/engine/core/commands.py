@@ -1,6 +1,6 @@
 """Operators' commands: release, hold, forget, remediate and silences."""
 
-from gpu_watchdog.engine.core import cordons, matches, nodes, remediation, remedy_limits
+from gpu_watchdog.engine.core import cordons, ladders, matches, nodes, remediation, remedy_limits
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import cleared_by, describe, typed
@@ -59,6 +59,9 @@ def _release(world: World, name: str, reason: str) -> None:
     matches.dismiss(world, name, reason, lambda match: match.id not in kept_ids)
     if kept:
         matches.end_override(world, name)
+    if not any(match.policy.takes_node_out for match in kept):
+        # Now, or a fault that is read next would carry on with the old ladder.
+        ladders.close(world, name, reason)
     node.overridden = False
     # It may have left the fleet while it was held.
     world.timers.set("node", name, world.now)

@@ -80,9 +80,11 @@ def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
     ladder.attempts = [each for each in ladder.attempts if each.acted is not None]
     if ladder.unproven:
         # The rules' own evidence would return a node that has not passed its test.
-        for match in rungs.faults(world, name):
-            match.policy = match.policy.model_copy(update={"manual": True})
-            matches.enter(world, match, "active")
+        for match in world.state.nodes[name].matches:
+            if rungs.is_fault(match) and not (match.overridden or match.policy.manual):
+                match.policy = match.policy.model_copy(update={"manual": True})
+                matches.enter(world, match, "active")
+                ladder.kept_out.append(match.id)
     ladder.request, ladder.unproven, tried = None, False, [each.step for each in ladder.attempts]
     enter(world, name, ladder, "exhausted")
     ladder.waits_for = reason = one_line(reason, 600)
@@ -90,6 +92,16 @@ def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
     notices.notify_updated(world, name)
     if ladder.attempts and ladder.attempts[-1].outcome != "verified":
         remedy_limits.count_failure(world, name)
+
+
+def take_back(world: World, name: str, ladder: Ladder) -> bool:
+    """Lets the incidents that `give_up` left to a person end by their rules again. Returns whether there are any."""
+    kept = [match for match in world.state.nodes[name].matches if match.id in ladder.kept_out]
+    for match in kept:
+        match.policy = match.policy.model_copy(update={"manual": False})
+        if not (match.condition_open or match.awaits_event):
+            matches.enter(world, match, "probation", match.policy.probation)
+    return bool(kept)
 
 
 def close(world: World, name: str, reason: str, replaced: bool = False) -> None:

@@ -46,6 +46,7 @@ def _fell_silent(world: World, name: str, seconds: float, new_name: str | None) 
         retire(world, name, reason)
     elif node.may_be_silent or (node.ladder and node.ladder.is_rebooting):
         node.stopped = True
+        world.recount(name)
     else:
         world.decide(NodeSilent(node=name, condition=SILENT, seconds=int(seconds)))
         world.timers.set("node", name, world.now + world.settings.forget_after)

@@ -18,6 +18,8 @@ from gpu_watchdog.model.text import format_duration, plural
 
 GATHER = 5.0
 """A fault's symptoms take some seconds to come in, and the last may call for more than a reset."""
+IDLE_FOR = 30.0
+"""So long the agent's word holds that the GPUs are idle. A command does not look again."""
 SETTLES_WITHIN = 6
 """Times `silent_after`: for a reboot to begin, and for the driver and the links to come up after a remedy."""
 _ASK_AGAIN: dict[Action, float] = {"idle": 180, "selftest": 900}
@@ -39,6 +41,9 @@ def advance(world: World, name: str, has_turn: bool = False) -> None:
     if settings is None or (ladder := node.ladder or _open(world, name)) is None:
         return
     world.state.nodes.edit(name)
+    if world.settings.scheduler is None and ladder.stage not in ("act", "boot"):
+        # Nothing keeps jobs off a machine that is up.
+        ladder.empty &= _is_away(node)
     if ladder.stage in ("waiting", "probation", "simulated"):
         _choose(world, name, ladder, has_turn)
     elif ladder.stage in _STAGES:
@@ -59,16 +64,19 @@ def grant_turns(world: World) -> None:
 
 
 def requested(world: World, event: Event, command: RemediationRequested) -> None:
-    """It starts afresh, unless a rung is under way."""
+    """It starts afresh, unless a rung is under way. A dry run leaves the record of real steps as it is."""
     name, node = event.node, world.state.nodes.edit(event.node)
-    if world.settings.remediation is None or node.is_held or (node.ladder and node.ladder.is_busy):
+    if world.settings.remediation is None or node.is_held:
+        return
+    if (old := node.ladder) and (old.is_busy or (world.only_shows_remedies and _was_tried(old))):
         return
     matches.end_override(world, name)
     if not any(_takes_out(match) for match in node.matches):
         event = event.model_copy(update={"data": event.data | {"labels": node.labels}})
         matches.matched(world, _BY_HAND_POLICY, f"{BY_HAND} {name!r} ", event, describe(event))
     request = Request(by=command.by, step=command.step, gpus=command.gpus)
-    node.ladder = ladder = Ladder(since=world.now, rule=BY_HAND, cause=event.id, request=request)
+    unproven = old is not None and (ladders.take_back(world, name, old) or old.unproven)
+    node.ladder = ladder = Ladder(since=world.now, rule=BY_HAND, cause=event.id, request=request, unproven=unproven)
     ladders.be_patient(world, name, ladder)
     world.unsettled[name] = None
 
@@ -88,6 +96,16 @@ def allow_for_outage(world: World, seconds: float) -> None:
 def await_boot(world: World, name: str, ladder: Ladder) -> None:
     settings = world.settings.remediation or RemediationSettings()
     ladders.enter(world, name, ladder, "boot", settings.reboot_timeout)
+
+
+def step_failed(world: World, name: str, ladder: Ladder, error: str) -> None:
+    """It may have worked all the same, as when the agent crashed during it. Then the node needs its self-test."""
+    node = world.state.nodes[name]
+    may_have_worked = bool(ladder.attempts[-1].gpus) or _has_rebooted(node, ladder)
+    if may_have_worked and not (rungs.is_needed(world, name, ladder) or _is_a_persons(node)):
+        start_verifying(world, name, ladder)
+    else:
+        ladders.fail(world, name, ladder, error)
 
 
 def start_verifying(world: World, name: str, ladder: Ladder) -> None:
@@ -119,15 +137,18 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
     needed, hindrance = rungs.is_needed(world, name, ladder), rungs.hindrance(world, name)
     ahead = rungs.ahead(world, name, ladder) if needed else []
     ladder.overdue |= world.now >= ladder.patience
-    was_tried = any(each.acted is not None for each in ladder.attempts)
     if reason := rungs.why_a_person(world, name, ladder) or (needed and not ahead and "no step is left to try"):
-        if ladder.stage == "simulated" or not (was_tried or ladder.request):
+        if ladder.stage == "simulated" or not (_was_tried(ladder) or ladder.request):
             ladders.tell_faults(world, name, ladder, mending=False)
             return ladders.close(world, name, reason)
         return ladders.give_up(world, name, ladder, reason)
     ladder.waits_for = hindrance if needed else None
     if ladder.request and ladder.overdue:
         return ladders.give_up(world, name, ladder, f"the remedy could not start: {hindrance or 'its turn never came'}")
+    # With no fault to see, nothing else would cordon the node again, or end its incidents.
+    is_stuck = world.now >= ladder.patience or not (present or ladder.request or world.state.nodes[name].cordon)
+    if ladder.unproven and hindrance and is_stuck:
+        return ladders.give_up(world, name, ladder, f"the node has not passed its test, and {hindrance}")
     if not needed or hindrance:
         return None
     if world.only_shows_remedies:
@@ -147,7 +168,7 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
 
 
 def _pretend(world: World, name: str, ladder: Ladder, ahead: list[Attempt]) -> None:
-    if any(each.acted is not None for each in ladder.attempts):
+    if _was_tried(ladder):
         ladder.waits_for = "the engine is in a dry run"
     elif [each.step for each in ladder.attempts] != [ahead[0].step]:
         ladder.attempts, ladder.request = [], None
@@ -171,7 +192,8 @@ def _plan_drain(world: World, name: str, ladder: Ladder) -> None:
     owners = [owner for event in events for owner in event.data.get("owners", ())]
     ladder.work = GpuWork(indices=tuple(each.index for each in attempt.gpus if each.index is not None), owners=owners)
     # For a reset, only the agent knows which jobs are on the GPU.
-    ladder.step, ladder.to_do = None, ["idle", "evict", "stop_clients"] if attempt.gpus else ["evict", "idle"]
+    ladder.to_do = ["idle", "evict", "stop_clients"] if attempt.gpus else ["evict", "idle"]
+    ladder.step = ladder.idle_at = None
     if ladder.empty and _is_away(node) and _action(world, attempt) != "reboot":
         # It never came back from the last rung.
         ladder.to_do.remove("idle")
@@ -196,6 +218,8 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
     assert node.cordon
     if _is_asked(world, ladder) or node.cordon.phase == "applying" or node.cordon.in_doubt:
         return None
+    if not ladder.to_do and ladder.idle_at is not None and world.now > ladder.idle_at + IDLE_FOR:
+        ladder.to_do = ["idle"]
     if ladder.to_do:
         node.clients_stopped |= ladder.to_do[0] == "stop_clients"
         return _ask(world, ladder, ladder.to_do[0])
@@ -240,7 +264,7 @@ def _act(world: World, name: str, ladder: Ladder) -> None:
     elif world.now < (ladder.due or 0):
         ladder.withdrawn |= action != "run" and bool(_why_stop(world, name, ladder))
     elif action == "reset_gpu":
-        ladders.fail(world, name, ladder, "it was withdrawn" if ladder.withdrawn else "the agent did not answer")
+        step_failed(world, name, ladder, "it was withdrawn" if ladder.withdrawn else "the agent did not answer")
     else:
         # The shutdown may have cut the answer off.
         await_boot(world, name, ladder)
@@ -279,8 +303,7 @@ def _verify(world: World, name: str, ladder: Ladder) -> None:
     elif is_tested and node.is_known_whole and (is_late or not present):
         ladders.complete(world, name, ladder)
     elif is_late:
-        # Where a person has stepped in, the node is theirs to judge.
-        ladder.unproven |= not hindrance
+        ladder.unproven |= not _is_a_persons(node)
         problem = ladder.waits_for or "the agent has not run the self-test"
         ladders.give_up(world, name, ladder, f"the node could not be verified: {problem}")
     elif ladder.test_at is not None and not hindrance and not _is_asked(world, ladder):
@@ -315,6 +338,10 @@ def _action(world: World, attempt: Attempt) -> Action:
     return "reset_gpu" if attempt.gpus else "run"
 
 
+def _was_tried(ladder: Ladder) -> bool:
+    return any(each.acted is not None for each in ladder.attempts)
+
+
 def _treats(attempt: Attempt, match: Match) -> bool:
     """A fault on a GPU that was not reset is a new one."""
     return not attempt.gpus or match.event.slot in attempt.slots or not match.policy.remedy
@@ -331,6 +358,11 @@ def _is_silenced(world: World, match: Match) -> bool:
 def _is_or_will_be_ours(world: World, node: NodeState) -> bool:
     cordon = node.cordon
     return rungs.is_ours(world, node) or (cordon is not None and cordon.phase == "applying" and not cordon.error)
+
+
+def _is_a_persons(node: NodeState) -> bool:
+    """They have stepped in, so the node is theirs to judge."""
+    return node.is_held or node.is_overridden
 
 
 def _is_away(node: NodeState) -> bool:

@@ -45,7 +45,9 @@ def _listed_processes(world: World, name: str, ladder: Ladder, answer: TaskCompl
         ladder.waits_for = one_line(answer.output, 300) or None
         rest = [action for action in ladder.to_do if action != "evict"]
         ladder.to_do = ["evict", "idle", *rest] if world.settings.scheduler else ["idle"]
-    elif (cordon := world.state.nodes[name].cordon) and cordon.phase == "held":
+        return
+    ladder.idle_at = world.now
+    if (cordon := world.state.nodes[name].cordon) and cordon.phase == "held":
         # The last word before the step is the scheduler's.
         cordon.in_doubt = True
 
@@ -56,9 +58,12 @@ def _drained(ladder: Ladder) -> None:
 
 def _acted(world: World, name: str, ladder: Ladder, answer: TaskCompleted) -> None:
     if answer.status == "refused":
-        ladders.call_off(world, name, ladder, f"the agent refused: {answer.output}")
+        ladders.call_off(world, name, ladder, reason := f"the agent refused: {answer.output}")
+        if ladder.request:
+            # `max_per_day` would not end the retries.
+            ladders.give_up(world, name, ladder, reason)
     elif answer.status != "passed":
-        ladders.fail(world, name, ladder, answer.output or "the agent says that it failed")
+        remediation.step_failed(world, name, ladder, answer.output or "the agent says that it failed")
     elif ladder.attempts[-1].gpus:
         remediation.start_verifying(world, name, ladder)
     else:
@@ -99,6 +104,6 @@ def from_scheduler(world: World, outcome: Done | Draining | Failed) -> None:
 
 def from_command(world: World, name: str, step: str, error: str | None) -> None:
     if (ladder := _awaiting(world, name, step)) and error:
-        ladders.fail(world, name, ladder, error)
+        remediation.step_failed(world, name, ladder, error)
     elif ladder:
         remediation.await_boot(world, name, ladder)

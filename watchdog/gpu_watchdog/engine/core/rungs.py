@@ -9,8 +9,12 @@ from gpu_watchdog.model.state import Ladder, Match, NodeState
 
 def faults(world: World, name: str) -> list[Match]:
     """The matches that keep the node out for a real fault."""
-    holding = matches.holding(world, name)
-    return [each for each in holding if not (each.policy.is_operators or each.event.data.get("drill"))]
+    return list(filter(is_fault, matches.holding(world, name)))
+
+
+def is_fault(match: Match) -> bool:
+    policy = match.policy
+    return match.in_incident and policy.takes_node_out and not (policy.is_operators or match.event.data.get("drill"))
 
 
 def lasting(world: World, name: str, ladder: Ladder) -> list[Match]:
