@@ -12,6 +12,8 @@ from gpu_watchdog.engine.core.world import SURVEYED
 from gpu_watchdog.engine.workers.liveness import HeartbeatWatch, is_watching
 from gpu_watchdog.engine.workers.node_requests import requests_of
 from gpu_watchdog.engine.workers.roster import RosterWatch
+from gpu_watchdog.engine.workers.scheduler import SchedulerWorker
+from gpu_watchdog.model.actions import ActionError, UnknownNodeError
 from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.state import State
 from gpu_watchdog.model.subjects import escape
@@ -35,10 +37,10 @@ _RULES = """rules:
 
 
 @cache
-def rules(edition):
+def rules(edition, text=_RULES):
     """Each edition renames rules, and edits `when` and `for`."""
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "rules.yaml").write_text(_RULES % {"edition": edition, "for": 60 - 20 * edition})
+        (path := Path(folder) / "rules.yaml").write_text(text % {"edition": edition, "for": 60 - 20 * edition})
         return load_rules([path])
 
 
@@ -50,11 +52,17 @@ def settings(share, dry_run):
     )
 
 
+class _CrashError(Exception):
+    pass
+
+
 class Engine:
     def __init__(self, fleet):
         self.fleet, self.edition, self.dry_run = fleet, 0, False
         self.stored, self.core = {}, None
-        self.resyncs = {}
+        self.resyncs, self.task = {}, None
+        self.points, self.crash_at = 0, None
+        """How many points it has passed at which a crash differs from one at the last, and at which it crashes."""
 
     def start(self):
         """From what the step marked as changed, which is all that a real engine would have stored."""
@@ -63,15 +71,17 @@ class Engine:
             table = self.state.tables[name]
             table.put(key, table.model.model_validate_json(value))
         self.state.mark_stored()
-        self.settings = settings(self.fleet.share, self.dry_run)
-        self.core = Core(self.state, self.settings, rules(self.edition), self.fleet.new_id())
-        self.started, self.resyncs, self._at_end, self._in_flight, self._ran = self.fleet.now, {}, {}, {}, set()
+        self.settings = self.fleet.settings(self.dry_run)
+        self.core = Core(self.state, self.settings, self.fleet.rules(self.edition), self.fleet.new_id())
+        self.started, self.resyncs, self._at_end, self.in_flight, self._ran = self.fleet.now, {}, {}, {}, set()
         self._beats, self._roster = HeartbeatWatch(60), RosterWatch()
-        self.core.world.budget.awaits_roster = not self.dry_run
+        self.core.world.budget.awaits_roster = not self.core.world.pretends
+        self._worker = SchedulerWorker(self.fleet.scheduler, self.core.world.names, self, None)
         for name, node in self.state.nodes.items():
-            self._in_flight |= {(name, key): Ran(name, key, "interrupted") for key in node.under_way("run")}
+            self.in_flight |= {(name, key): Ran(name, key, "interrupted") for key in node.under_way("run")}
 
     def step(self, given, now=None):
+        self.fleet.promises.given(given)
         decisions = self.core.step(given, self.fleet.now if now is None else now)
         self.state.unpublished.clear()
         self.state.unpublished.changed.clear()
@@ -91,12 +101,32 @@ class Engine:
         return requests_of(self.state.nodes.get(name)).model_copy(update={"restate": self.resyncs.get(name)})
 
     def round(self, reconcile):
+        try:
+            self._decide()
+            self._may_crash()
+            self.fleet.publish()
+            self._act(reconcile)
+            self.fleet.publish()
+            self._may_crash()
+            self.commit()
+        except _CrashError:
+            self.start()
+
+    def _may_crash(self):
+        """Workers act only on what is stored. A crash before a commit is the same as one at the point before."""
+        self.points += 1
+        if self.points == self.crash_at:
+            self.fleet.tell("    the engine crashes")
+            self.commit()
+            raise _CrashError
+
+    def _decide(self):
         fleet, nodes = self.fleet, self.state.nodes
         self.step(Tick())
-        in_flight, self._in_flight = self._in_flight, {}
+        in_flight, self.in_flight = self.in_flight, {}
         for outcome in in_flight.values():
             self.step(outcome)
-        if not self.dry_run:
+        if not self.core.world.pretends:
             self.step(self._roster.changes(fleet.scheduler.listed(), self.core.world, fleet.now))
         self.step(self._beats.changes(fleet.heartbeats, nodes, fleet.now))
         self.resyncs = dict.fromkeys(self._beats.to_ask(nodes), fleet.new_id())
@@ -104,10 +134,25 @@ class Engine:
         self._at_end = {name: self._at_end[name] for name in served if name in self._at_end}
         self.step(Heartbeats(watching=[name for name in served if self._is_watching(name)]))
         self.step(Tick())
-        suspects = self._survey() if not self.dry_run and (reconcile or SURVEYED not in self.state.memos) else ()
-        for name in list(nodes):
+
+    def _act(self, reconcile):
+        surveys = not self.core.world.pretends and (reconcile or SURVEYED not in self.state.memos)
+        suspects = self._survey() if surveys else ()
+        for name in list(self.state.nodes):
             self._work_on(name, name in suspects)
-        self.commit()
+        if surveys:
+            _at_once(self._worker._restart_forgotten_clients())
+
+    async def world(self):
+        """As the channel of the scheduler's worker."""
+        return self.core.world
+
+    def _call(self, task):
+        self.task = task
+        try:
+            return _at_once(self._worker._attempt(task))
+        except ActionError as error:
+            return Failed(task, str(error), error.permanent, isinstance(error, UnknownNodeError))
 
     def _is_watching(self, name):
         record = self.fleet.heartbeats.get(escape(name))
@@ -129,22 +174,31 @@ class Engine:
                 break
             inspect, fate = False, fleet.fate()
             before = fleet.owner(short(name))
-            outcome = (
-                Failed(task, "refused", False) if fate == "refused" else fleet.scheduler.perform(task, short(name))
-            )
+            outcome = Failed(task, "refused", False) if fate == "refused" else self._call(task)
             fleet.promises.called(task, before)
+            self._may_crash()
             if fate == "slow":
-                self._in_flight[name] = outcome
-                return
+                self.in_flight[name] = outcome
+                break
             self.step(Failed(task, "no answer", False) if fate == "unanswered" else outcome)
             self.step(Tick())
+            self._may_crash()
             if not isinstance(outcome, Done) or fate != "done":
                 break
         for key, step in self.state.nodes[name].under_way("run").items() if name in self.state.nodes else ():
             if step.id not in self._ran:
                 self._ran.add(step.id)
-                self._in_flight[name, key] = outcome = Ran(name, key, None if fleet.fate() == "done" else "status 1")
-                fleet.promises.ran(name, step, outcome.error)
+                self.in_flight[name, key] = Ran(name, key, fleet.run_command(name, step))
+                self._may_crash()
+
+
+def _at_once(call):
+    """The result of a coroutine that never waits."""
+    try:
+        call.send(None)
+    except StopIteration as done:
+        return done.value
+    raise AssertionError("it waited")
 
 
 def short(name):

@@ -12,9 +12,9 @@ from gpu_watchdog.bus.port import Record
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.model.subjects import escape
-from simulation.engine import Engine, rules, short
+from simulation.engine import Engine, rules, settings, short
 from simulation.machine import BEAT, Machine
-from simulation.promises import BrokenPromiseError, Promises
+from simulation.promises import Promises
 from simulation.scheduler import Scheduler
 
 _MISHAPS = {
@@ -49,17 +49,40 @@ _MISHAPS = {
 
 
 class Fleet:
+    size, mishaps = 4, _MISHAPS
+
     def __init__(self, seed, tell=lambda *words: None):
         self.chance, self.tell, self.now = random.Random(seed), tell, 1_800_000_000.0
         self._ids, self._revisions, self._ticks = itertools.count(), itertools.count(1), 0
         self.share, self.calm = self.chance.choice((25, 50, 100)), False
-        self.scheduler = Scheduler(self.new_id, like_kubernetes=seed % 3 != 0)
+        self.scheduler, self.promises = self._parts(seed)
         self.machines, self.twins, self.log, self.heartbeats = [], [], [], {}
         self._later, self._lossy_until = [], 0
-        self.promises, self.engine = Promises(self), Engine(self)
+        self.engine = Engine(self)
         self.engine.start()
-        for _ in range(4):
+        for _ in range(self.size):
             self.join()
+
+    def _parts(self, seed):
+        return Scheduler(self.new_id, like_kubernetes=seed % 3 != 0), Promises(self)
+
+    def _machine(self, name, diskless=False):
+        return Machine(name, self.new_id, diskless)
+
+    def settings(self, dry_run):
+        return settings(self.share, dry_run)
+
+    def rules(self, edition):
+        return rules(edition)
+
+    def publish(self):
+        """The engine has stored its state. Here agents read their requests straight from that."""
+
+    def run_command(self, name, step):
+        """Returns its error."""
+        error = None if self.fate() == "done" else "status 1"
+        self.promises.ran(name, step, error)
+        return error
 
     def new_id(self):
         return f"id{next(self._ids)}"
@@ -78,10 +101,10 @@ class Fleet:
             self._power_off(machine, clean=True)
             self.scheduler.nodes.pop(machine.name if self.chance.random() < 0.5 else None, None)
         # Some seeds have only a few kinds of mishap, so that those meet often.
-        kinds = {kind: each for kind, each in _MISHAPS.items() if kind == "fault" or self.chance.random() < 0.6}
+        kinds = {kind: each for kind, each in self.mishaps.items() if kind == "fault" or self.chance.random() < 0.6}
         for _ in range(30):
             for kind in self.chance.choices(list(kinds), list(kinds.values()), k=self.chance.choice((0, 1, 1, 2))):
-                machine = self.chance.choice(self.machines + self.twins)
+                machine = self._victim()
                 self.tell(kind, machine.name, "(twin)" * (machine in self.twins))
                 getattr(self, kind)(machine)
             self.wait(self.chance.choice((1, 1, 1, 1, 8)))
@@ -89,6 +112,9 @@ class Fleet:
         self.promises.faults_are_accounted_for()
         self._repair()
         self.promises.nothing_is_left()
+
+    def _victim(self):
+        return self.chance.choice(self.machines + self.twins)
 
     def wait(self, ticks):
         for _ in range(ticks):
@@ -130,8 +156,9 @@ class Fleet:
     def _after(self, ticks, work):
         self._later.append((self._ticks + self.chance.choice(ticks), work))
 
-    def _command(self, kind, name):
-        self.log.append((Event.of(CATALOG[kind](node=name, by="operator"), self.now, self.new_id()), self.now, []))
+    def _command(self, kind, name, **fields):
+        command = CATALOG[kind](node=name, by="operator", **fields)
+        self.log.append((Event.of(command, self.now, self.new_id()), self.now, []))
 
     def _stop(self, machine, clean):
         was_reachable = machine.reachable
@@ -170,11 +197,14 @@ class Fleet:
             self._power_off(twin, clean=self.chance.random() < 0.5)
         for machine in self.machines:
             if machine.faults:
-                machine.cure("lost", "hot", "check")
+                machine.cure("lost", "hot", "check", "remap")
                 self.reboot(machine)
+        self._release_the_rest()
+        self.wait(85)
+
+    def _release_the_rest(self):
         for name in self.promises.wait_for_a_person():
             self._command("release.requested", name)
-        self.wait(85)
 
     # The mishaps.
 
@@ -235,7 +265,7 @@ class Fleet:
 
     def twin(self, machine):
         if not self.twins:
-            self.twins.append(twin := Machine(machine.name, self.new_id))
+            self.twins.append(twin := self._machine(machine.name))
             if self.chance.random() < 0.5 and machine.state:
                 twin.state = deepcopy(machine.state)
             twin.start(self.now)
@@ -245,7 +275,7 @@ class Fleet:
     def replace(self, machine):
         if machine in self.machines:
             self._power_off(machine, clean=self.chance.random() < 0.5)
-            self.machines.append(new := Machine(machine.name, self.new_id))
+            self.machines.append(new := self._machine(machine.name))
             if self.chance.random() < 0.7:
                 self.recreate(machine)
             self._start_soon(new)
@@ -257,7 +287,7 @@ class Fleet:
         self._after((1, 2, 9), lambda: name in self.scheduler.nodes or self.scheduler.create(name))
 
     def join(self, _=None):
-        self.machines.append(machine := Machine(f"n{next(self._ids)}", self.new_id, self.chance.random() < 0.2))
+        self.machines.append(machine := self._machine(f"n{next(self._ids)}", self.chance.random() < 0.2))
         self.scheduler.create(machine.name)
         machine.start(self.now)
         return machine
@@ -268,7 +298,7 @@ class Fleet:
             self._after((1, 9, 10), lambda: self.scheduler.nodes.pop(short(machine.name), None))
 
     def cordon(self, machine):
-        self.scheduler.cordon(short(machine.name))
+        self.scheduler.take_out(short(machine.name))
 
     def uncordon(self, machine):
         self.scheduler.uncordon(short(machine.name))
@@ -282,7 +312,7 @@ class Fleet:
     def reload_rules(self, _):
         self.engine.edition = self.chance.randrange(3)
         if self.engine.core:
-            self.engine.core.use_rules(rules(self.engine.edition))
+            self.engine.core.use_rules(self.rules(self.engine.edition))
 
     def lose_messages(self, _):
         self._lossy_until = self._ticks + self.chance.choice((1, 4))
@@ -311,32 +341,7 @@ class Fleet:
         self.engine_crash(None)
 
 
-def broken_promise(seed):
-    try:
-        Fleet(seed).run()
-    except BrokenPromiseError as error:
-        return str(error)
-    return None
-
-
-def main(first, last=None):
-    """One seed is told in full."""
-    if last is None:
-        fleet = Fleet(first, lambda *words: print(f"{fleet.now - 1_800_000_000:.0f}", *words))
-        fleet.run()
-        return 0
-    failures = 0
-    for seed in range(first, last + 1):
-        try:
-            problem = broken_promise(seed)
-        except Exception as error:
-            problem = f"crash: {error!r}"
-        if problem:
-            failures += 1
-            print(f"seed {seed}: {problem}", flush=True)
-    print(f"{last - first + 1:,} seeds, {failures:,} failed")
-    return bool(failures)
-
-
 if __name__ == "__main__":
+    from simulation.seeds import main
+
     sys.exit(main(*map(int, sys.argv[1:])))

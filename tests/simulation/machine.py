@@ -16,7 +16,7 @@ from gpu_watchdog.signals.state import DiffState
 
 BEAT = 10
 EVENT_OF = {"lost": "device.lost", "ecc": "ecc.errors", "xid": "xid.logged", "hot": "temperature.crossed"}
-EVENT_OF["check"] = "check.failed"
+EVENT_OF |= {"check": "check.failed", "remap": "repair.pending"}
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Machine:
         self.name, self._new_id, self.diskless = name, new_id, diskless
         self.cards = [new_id(), new_id()]
         self.boot, self.binding, self.errors, self.skew = new_id(), 1, [0, 0], 0
-        self.faults, self._polled = [], []
+        self.faults, self.polled = [], []
         self.cards_at_start = set(self.cards)
         self.state = self.diff = None
         self.outbox, self.answered = [], set()
@@ -59,14 +59,17 @@ class Machine:
     def reachable(self):
         return self.running and not self.cut_off
 
+    def settings(self):
+        return _settings(self.name)
+
     def has(self, kind, gpu=None):
         return any(fault.kind == kind and gpu in (None, fault.gpu) for fault in self.faults)
 
     def fail(self, kind, gpu):
         if not self.has(kind, None if kind == "check" else gpu) and not self.has("lost", gpu):
             # If no poll saw it gone, it is the same fault to anyone who looks.
-            excused = any(each.excused and (each.kind, each.gpu) == (kind, gpu) for each in self._polled)
-            self.faults.append(Fault(kind, gpu, excused=excused and kind in ("lost", "hot", "check")))
+            excused = any(each.excused and (each.kind, each.gpu) == (kind, gpu) for each in self.polled)
+            self.faults.append(Fault(kind, gpu, excused=excused and kind not in ("ecc", "xid")))
             self.errors[gpu] += kind == "ecc"
             self._polls_due = 4
 
@@ -101,7 +104,7 @@ class Machine:
     def start(self, now):
         self.state = self.state or DiffState(agent_id=self._new_id())
         self.cards_at_start = {card for gpu, card in enumerate(self.cards) if not self.has("lost", gpu)}
-        self.diff = NodeDiff(_settings(self.name), self.state)
+        self.diff = NodeDiff(self.settings(), self.state)
         self._post(self.diff.boot(self.boot, now + self.skew))
         # The check is slower than the first poll.
         self._polls_due, self._check_in = 4, 2
@@ -126,7 +129,7 @@ class Machine:
     def poll(self, now, once=False):
         if not self.running or self.paused:
             return
-        self._polled = list(self.faults)
+        self.polled = list(self.faults)
         if self._polls_due:
             snapshot = Snapshot(gpus=[self._reading(gpu) for gpu in range(2)])
             for _ in range(1 if once else self._polls_due):
@@ -172,7 +175,8 @@ class Machine:
     def _post(self, events):
         """Each goes with the faults that it tells of."""
         for event in events:
-            listed = event.data.get("conditions") or ()
+            # That of a reboot lists what was open before it.
+            listed = (event.type != "node.rebooted" and event.data.get("conditions")) or ()
             told = [(each["type"], each["data"].get("gpu", {}).get("pci")) for each in listed]
             told.append((event.type, event.slot))
             self.outbox.append((event, [each for each in self.faults if (EVENT_OF[each.kind], each.slot) in told]))

@@ -22,7 +22,7 @@ class Promises:
         self._held, self._wiped = set(), False
         self._heard, self._stopped, self._limits = {}, set(), []
         self._away, self._failed_commands, self._commands = {}, set(), set()
-        self._recreated = set()
+        self._recreated, self._forgotten, self._silenced = set(), set(), set()
 
     def _machines(self, name):
         return [each for each in self._fleet.machines + self._fleet.twins if short(each.name) == short(name)]
@@ -30,15 +30,27 @@ class Promises:
     def _faults(self, name):
         return [fault for machine in self._machines(name) for fault in machine.faults]
 
+    def _excuse(self, name):
+        for machine in self._machines(name):
+            for fault in machine.faults + machine.polled:
+                fault.excused = True
+
     def heard(self, machine):
         self._heard[short(machine.name)] = self._fleet.now
+
+    def given(self, given):
+        """Anything that the engine's step is about to take."""
 
     def reading(self, event):
         name = short(event.node)
         if event.type == "release.requested":
             self._held.discard(name)
-            for fault in self._faults(name):
-                fault.excused = True
+            self._excuse(name)
+        elif event.type == "forget.requested":
+            self._forgotten.add(name)
+            self._excuse(name)
+        elif event.type == "silence.added":
+            self._silenced.add(name)
         elif event.type == "hold.requested":
             self._held.add(name)
         elif event.type == "agent.stopped" and not self._machines(name):
@@ -106,7 +118,7 @@ class Promises:
         if before != "ours" == fleet.owner(name) and name not in self._held and not cordon.restored:
             out = [each for each in fleet.scheduler.nodes if fleet.owner(each) == "ours" and each not in self._held]
             # A node that was held may still be on its way back.
-            out = [each for each in out if not self._is_leaving_a_hold(each)]
+            out = [each for each in out if not self._is_leaving_a_hold(each) and each not in self._forgotten]
             allowed = max(limit for time, limit in self._limits if time >= cordon.since - 10)
             require(len(out) <= allowed, "the budget was exceeded", out, allowed)
 
@@ -159,10 +171,12 @@ class Promises:
                 reasons = {
                     "cordoned": name in out,
                     "cordoned by someone else": fleet.owner(name) == "foreign",
-                    "overridden": fleet.scheduler.nodes[name].put_back or name in self._recreated,
+                    # Under a silence, even Slurm's own undrain at a power-down is taken for a person's.
+                    "overridden": fleet.scheduler.nodes[name].put_back or name in self._recreated | self._silenced,
                     "waiting for budget": spent >= max(1, len(living) * fleet.share // 100),
                 }
-                require(any(reasons.get(word) for word in shown), "a faulty node is in service", name, shown)
+                is_true = any(reasons.get(word) for word in shown) or not fleet.engine.settings.scheduler
+                require(is_true, "a faulty node is in service", name, shown)
             if not self._faults(name) and len(self._machines(name)) == 1 and name not in self.wait_for_a_person():
                 require(name not in out or self._had_twin(name), "a healthy node stays out", name, rows.get(name))
 
@@ -170,9 +184,9 @@ class Promises:
         return any(short(twin.name) == name for twin in self._fleet.twins)
 
     def wait_for_a_person(self):
-        """Holds, and cordons whose incidents were wiped."""
+        """Holds, and cordons whose incidents were wiped or forgotten."""
         orphans = {name for name, rows in self._rows().items() if rows[0]["cordon"] == "cordoned, no incident"}
-        require(self._wiped or not orphans, "a cordon lost its incident", orphans)
+        require(self._wiped or orphans <= self._forgotten, "a cordon lost its incident", orphans)
         return sorted(self._held | orphans)
 
     def nothing_is_left(self):
