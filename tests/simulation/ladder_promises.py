@@ -45,7 +45,10 @@ class LadderPromises(Promises):
     def _hand_over(self, name):
         """It is a person's doing if the node is now returned with no test."""
         for machine in self._machines(name):
-            self._untested.pop(machine, None)
+            self.repaired(machine)
+
+    def repaired(self, machine):
+        self._untested.pop(machine, None)
 
     def reading(self, event):
         super().reading(event)

@@ -89,6 +89,7 @@ class MendableMachine(Machine):
     def swap_card(self, gpu):
         super().swap_card(gpu)
         self.cure("remap", gpu=gpu)
+        self._fleet.promises.repaired(self)
         self.defects = {key: each for key, each in self.defects.items() if key[1] != gpu}
 
     def _treat(self, strength, gpus, now):

@@ -650,7 +650,7 @@ def test_with_no_scheduler_a_machine_that_has_been_up_since_its_drain_is_not_tak
     rig.reboot(cured=False)
     rig.send("agent.stopped")
     rig.wait(600, watching=False)
-    assert (rig.story()[-1], rig.running()) == ("started run cycle", {})
+    assert (rig.story()[-1], list(rig.asked())) == ("started run cycle", ["idle"])
 
 
 def test_a_persons_remedy_that_the_agent_refuses_is_not_tried_over_and_over(mending):
