@@ -3,8 +3,10 @@
 import pytest
 
 from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Heartbeats, Roster
+from gpu_watchdog.engine.core.remedy_text import MENDING, REPAIR
 from gpu_watchdog.model.allocations import FORMAT, Allocation
 from gpu_watchdog.model.snapshot import Owner
+from support.core import HOOK
 from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
 
 SLURM = {"kind": "slurm"}
@@ -659,3 +661,20 @@ def test_a_persons_remedy_that_the_agent_refuses_is_not_tried_over_and_over(mend
     rig.reach("reboot")
     rig.answer("reboot", "refused", output="the request expired 1h ago")
     assert (rig.story(), rig.asked()) == (["started reboot", "called off reboot", "exhausted"], {})
+
+
+def test_a_webhook_is_not_told_to_do_what_the_watchdog_is_doing(mending):
+    rig = mending(receivers={"ops": HOOK})
+    rig.tell(double_bit_error())
+    assert {each.next_step for each in rig.deliver() if each.action} == {MENDING}
+    survive_everything(rig)
+    last = rig.deliver()[-1]
+    assert (last.needs_person, last.next_step.startswith(REPAIR)) == (True, True)
+
+
+@pytest.mark.parametrize("scheduler", [SLURM, None])
+def test_a_person_can_have_a_hung_machine_power_cycled_once_the_scheduler_has_drained_it(mending, scheduler):
+    rig = mending(scheduler=scheduler)
+    rig.step(Heartbeats(silent={"n1": 100}))
+    rig.send("remediation.requested", gpu=None, by="ada", step="run cycle")
+    assert list(rig.running()) == ["cycle"] * bool(scheduler)

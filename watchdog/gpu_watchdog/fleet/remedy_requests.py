@@ -63,7 +63,7 @@ def preview(world: World, command: RemediationRequested, is_cordoned: bool) -> P
     if phase == "waiting" or (phase is None and not world.budget.has_room(node.labels)):
         notes.append("It has to wait for a place in the cordon budget.")
     if node.stopped or SILENT in node.conditions:
-        notes.append("Its agent is not reporting, and the drain waits for its answer.")
+        notes.append("Its agent is not reporting. Only a command or a reboot through Slurm can go ahead without it.")
     remediation.requested(world, event := Event.of(command, world.now), command)
     if node.ladder is None or node.ladder.cause != event.id:
         raise ConfigError(f"the engine would ignore the request{', as it is in a dry run' * world.settings.dry_run}")

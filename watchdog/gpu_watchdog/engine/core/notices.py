@@ -6,6 +6,7 @@ from typing import Any
 
 from gpu_watchdog.config.engine import OWNER
 from gpu_watchdog.engine.core import faults, remedy_text
+from gpu_watchdog.engine.core.fault_text import Summary
 from gpu_watchdog.engine.core.inputs import Delivered, OwnersFound
 from gpu_watchdog.engine.core.status_text import NO_SCHEDULER, cordon_sentence, how_it_ends, is_moot, why_in_service
 from gpu_watchdog.engine.core.world import World
@@ -193,9 +194,12 @@ def _with_action(world: World, notification: Notification, about_cordon: bool) -
     action = action_on(world, notification.node, notification.status == "resolved") if about_cordon else None
     if not action:
         return notification
-    ladder = world.state.nodes[notification.node].ladder
-    needs_person = notification.status != "resolved" and ladder is not None and ladder.stage == "exhausted"
-    return notification.model_copy(update={"action": action, "needs_person": needs_person})
+    changes: dict[str, object] = {"action": action}
+    fault = world.state.faults.get(notification.fault or "")
+    if fault and world.state.nodes[notification.node].ladder and notification.status != "resolved":
+        summary = Summary(world.state, fault)
+        changes |= {"needs_person": summary.needs_person, "next_step": summary.next_step}
+    return notification.model_copy(update=changes)
 
 
 def owners_found(world: World, found: OwnersFound) -> None:

@@ -194,8 +194,9 @@ def _plan_drain(world: World, name: str, ladder: Ladder) -> None:
     # For a reset, only the agent knows which jobs are on the GPU.
     ladder.to_do = ["idle", "evict", "stop_clients"] if attempt.gpus else ["evict", "idle"]
     ladder.step = ladder.idle_at = None
-    if ladder.empty and _is_away(node) and _action(world, attempt) != "reboot":
-        # It never came back from the last rung.
+    # It never came back from the last rung, or a person wants a hung machine restarted.
+    is_vouched_for = ladder.empty or (ladder.request and world.settings.scheduler)
+    if is_vouched_for and _is_away(node) and _action(world, attempt) in ("run", "scheduler_reboot"):
         ladder.to_do.remove("idle")
     if world.settings.scheduler is None:
         ladder.to_do = [action for action in ladder.to_do if action == "idle"]
