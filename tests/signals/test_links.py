@@ -192,6 +192,15 @@ def test_links_get_time_to_train_after_a_reset():
     assert watch.types(training, looks=15) == ["nvlink.down", "fabric.unhealthy"]
 
 
+def test_so_does_the_far_end_of_a_link():
+    def pair(up, energy):
+        return gpu(0, 0, nvlinks={0: up}, energy_joules=energy), gpu(1, 1, nvlinks={0: up}, energy_joules=1000)
+
+    watch = Watch(*pair(True, 1000))
+    assert watch.types(*pair(False, 0), looks=int(resets.LINK_GRACE)) == ["device.reset"]
+    assert watch.types(*pair(False, 0), looks=15) == ["nvlink.down"] * 2
+
+
 def test_a_different_problem_with_the_fabric_is_a_new_condition():
     watch = Watch(gpu(fabric="healthy"))
     restarts = [

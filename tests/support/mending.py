@@ -20,8 +20,11 @@ class Mending(Rig):
         defaults = {"scheduler": KUBERNETES, "commands": {"cycle": {"argv": ["true"]}}, "receivers": {"ops": CHAT}}
         super().__init__(folder, rules, **defaults | settings, remediation={"steps": STEPS} | dict(remediation))
 
-    def join(self, node="n1", remedies=("reset_gpu", "reboot", "run *")):
+    def boot(self, node):
         self._boots[node], self._sequences[node] = 1, itertools.count(1)
+
+    def join(self, node="n1", remedies=("reset_gpu", "reboot", "run *")):
+        self.boot(node)
         self.send("agent.started", node, remedies=list(remedies))
 
     def read(self, kind, /, node="n1", gpu=0, **fields):

@@ -2,11 +2,14 @@
 
 import pytest
 
+from gpu_watchdog.engine.core import notices
 from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Heartbeats, Roster
 from gpu_watchdog.engine.core.remedy_text import MENDING, REPAIR
+from gpu_watchdog.engine.core.step import Core
 from gpu_watchdog.model.allocations import FORMAT, Allocation
 from gpu_watchdog.model.snapshot import Owner
 from support.core import HOOK
+from support.events import pci
 from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
 
 SLURM = {"kind": "slurm"}
@@ -296,7 +299,7 @@ def test_a_drain_past_its_deadline_names_what_blocks_it_and_goes_to_a_person(men
 
 
 def test_no_incident_ends_before_the_node_is_verified(mending):
-    rig = mending("- {name: lost, event: device.lost, actions: [cordon], remedy: reset_gpu}")
+    rig = mending("- {name: lost, event: device.lost, actions: [cordon], remedy: reboot}")
     rig.send("device.lost")
     rig.reach("reboot")
     rig.reboot()
@@ -365,6 +368,8 @@ def test_a_node_that_does_not_come_back_is_power_cycled_without_its_agent(mendin
     rig.wait(1799, watching=False)
     assert rig.running() == {}
     rig.wait(10, watching=False)
+    rig.step(Heartbeats(silent={"n1": 1800}))
+    rig.settle()
     rig.running()["cycle"]()
     rig.reboot()
     rig.answer("selftest")
@@ -678,3 +683,154 @@ def test_a_person_can_have_a_hung_machine_power_cycled_once_the_scheduler_has_dr
     rig.step(Heartbeats(silent={"n1": 100}))
     rig.send("remediation.requested", gpu=None, by="ada", step="run cycle")
     assert list(rig.running()) == ["cycle"] * bool(scheduler)
+
+
+def test_a_driver_that_is_built_at_boot_gets_its_time(mending):
+    rig = mending()
+    rig.tell(fall_off_the_bus())
+    rig.reach("reboot")
+    rig.reboot(cured=False)
+    rig.send("driver.unavailable", reason="not_loaded", condition="driver")
+    rig.wait(1200, watching=False)
+    assert rig.story() == ["started reboot"]
+    rig.send("driver.recovered", condition="driver", conditions=[], answering=[pci(gpu) for gpu in range(8)])
+    rig.answer("selftest")
+    assert rig.story() == ["started reboot", "completed reboot"]
+
+
+def test_a_new_engine_does_not_take_a_booting_node_for_one_that_never_went_down(mending):
+    rig = mending(nodes=("n1", "n2"))
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.answer("reboot")
+    rig.core = Core(rig.state, rig.settings, rig.rules, "new")
+    rig.read("sku.seen", "n2", sku="H100", count=8)
+    rig.now += 600
+    rig.wait(30, watching=False)
+    assert rig.story() == ["started reboot"]
+
+
+@pytest.mark.parametrize(("status", "ending"), [("passed", "completed reboot"), ("failed", "started run cycle")])
+def test_a_reboot_that_comes_late_is_verified_all_the_same(mending, status, ending):
+    rig = mending()
+    rig.send("device.lost")
+    rig.reach("reboot")
+    rig.answer("reboot")
+    rig.wait(370)
+    assert rig.story()[1:] == ["failed reboot", "started run cycle"]
+    rig.reboot()
+    rig.wait(300)
+    rig.answer("selftest", status)
+    rig.wait(10)
+    assert rig.story()[-1] == ending
+
+
+@pytest.mark.parametrize("seconds", [120, 3000])
+@pytest.mark.parametrize(("step", "fault"), [("reset_gpu", double_bit_error), ("reboot", fall_off_the_bus)])
+def test_a_step_that_was_withdrawn_unread_is_offered_again_and_nothing_climbs(mending, step, fault, seconds):
+    rig = mending()
+    rig.tell(fault())
+    rig.reach(step)
+    before = rig.asked()
+    rig.silence(seconds, "n1")
+    assert rig.asked() == {}
+    rig.wait(seconds)
+    if seconds > 120:
+        rig.reach(step)
+    assert ((rig.asked() == before), list(rig.asked())) == (seconds == 120, [step])
+    assert not [each for each in rig.story() if each.startswith("failed")]
+
+
+@pytest.mark.parametrize(("kind", "fields"), [("nvlink.down", {"links": [1]}), ("device.lost", {})])
+def test_only_the_drivers_own_verdict_raises_a_rules_remedy(mending, kind, fields):
+    rig = mending(f"- {{name: own, event: {kind}, actions: [cordon], remedy: reset_gpu}}")
+    rig.send(kind, **fields)
+    rig.reach("reset_gpu")
+
+
+@pytest.mark.parametrize(("scheduler", "step"), [({"kind": "kubernetes"}, "run"), (SLURM, "scheduler_reboot")])
+def test_a_machine_that_hangs_is_restarted_from_outside_once_it_is_drained(mending, scheduler, step):
+    rig = mending(scheduler=scheduler)
+    rig.tell(fall_off_the_bus())
+    rig.wait(60, watching=False)
+    rig.step(Heartbeats(silent={"n1": 60}))
+    rig.settle()
+    rig.wait(10, watching=False)
+    assert (list(rig.running()), bool(rig.called("scheduler_reboot"))) == (["cycle"] * (step == "run"), step != "run")
+
+
+@pytest.mark.parametrize(("scheduler", "fault"), [(SLURM, double_bit_error), (None, fall_off_the_bus)])
+def test_a_step_that_needs_a_silent_agent_pages_and_lets_others_go_first(mending, scheduler, fault):
+    rig = mending(nodes=("n1", "n2"), scheduler=scheduler, receivers={"ops": PAGER})
+    people = People(rig)
+    rig.tell(fault())
+    people.wait(60)
+    rig.tell(double_bit_error("n2"))
+    rig.step(Heartbeats(silent={"n1": 60}))
+    people.wait(40)
+    assert (rig.story("n2"), rig.called("evict"), rig.running()) == (["started reset_gpu"], [], {})
+    [page] = people.texts()
+    assert "No remedy can start: the node's agent is silent" in page
+
+
+def test_jobs_that_will_not_leave_do_not_stop_the_fleets_remedies(mending):
+    rig = mending(remediation={"stop_after": 1})
+    rig.tell(double_bit_error())
+    survive_reset(rig)
+    rig.blocked["evict"] = lambda task: Draining(task, "job 12 of ada")
+    rig.wait(4000)
+    assert (rig.story()[-1], rig.decided("remediation.stopped")) == ("exhausted", [])
+
+
+def test_a_node_that_fails_a_persons_remedy_is_a_critical_fault(mending):
+    rig = mending(remediation={"steps": ["reboot"]}, receivers={"ops": PAGER | {"min_severity": "critical"}})
+    people = People(rig)
+    rig.send("remediation.requested", gpu=None, by="ada")
+    rig.reach("reboot")
+    rig.reboot()
+    rig.answer("selftest", "failed", output="wrong data")
+    people.wait(10)
+    assert people.titles() == ["Needs a person: operator remedy on n1"]
+    rig.send("release.requested", by="ada")
+    people.wait(10)
+    assert [(each.kind, each.failure) for each in rig.state.unrecorded.values()] == [("failed remedy", True)]
+    assert people.titles()[1].startswith("Resolved")
+
+
+def test_the_thread_names_the_jobs_that_had_to_leave_and_what_the_agent_could_not_put_back(mending):
+    rig = mending()
+    people = People(rig)
+    rig.blocked["evict"] = lambda task: Draining(task, "pod a/b (terminating)")
+    rig.tell(double_bit_error())
+    rig.reach(None)
+    rig.blocked.clear()
+    rig.settle()
+    rig.read("device.reset", gpu=3)
+    rig.read("recovery.completed", gpu=3, action="drain_and_reset")
+    rig.answer("reset_gpu", output="persistence mode is still off")
+    rig.answer("selftest")
+    people.wait(5)
+    assert "passed; persistence mode is still off. Asked to leave for it: pod a/b." in people.texts()[-1]
+
+
+def test_under_a_hold_nobody_is_told_that_the_node_is_being_mended(mending):
+    rig = mending(receivers={"ops": HOOK})
+    rig.tell(double_bit_error())
+    rig.wait(5)
+    rig.send("hold.requested", by="ada")
+    told = rig.deliver()[0]
+    assert ("No remedy can start: an operator holds the node" in told.action, told.next_step == MENDING) == (
+        True,
+        False,
+    )
+
+
+def test_the_first_message_waits_for_a_new_agents_word_on_its_remedies(mending):
+    rig = mending(nodes=())
+    rig.boot("n1")
+    rig.tell(double_bit_error())
+    [first, *_] = rig.state.notices
+    assert notices.awaits_scheduler(rig.core.world, first)
+    rig.send("agent.restated", remedies=["reset_gpu"], conditions=[])
+    assert not notices.awaits_scheduler(rig.core.world, first)
+    assert rig.state.nodes["n1"].ladder

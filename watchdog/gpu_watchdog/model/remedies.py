@@ -27,6 +27,7 @@ class Attempt(BaseModel):
     gpus: list[Gpu] = Field([], description="Those to reset")
     began: float
     acted: float | None = Field(None, description="When it was sent. Until then it has only drained")
+    drained: str = Field("", description="The pods or jobs that were asked to leave")
     outcome: Literal["verified", "failed"] | None = None
     detail: str = Field("", description="Why it failed, or what the self-test said")
 

@@ -177,8 +177,9 @@ class Ladder(BaseModel):
     cause: str
     attempts: list[Attempt] = Field([], description="During a rung, that is the last")
     step: Step | None = None
-    withdrawn: bool = Field(False, description="The step is not to be sent any more, and may have been carried out")
+    withdrawn: bool = Field(False, description="The step is not to be sent for now, and may have been carried out")
     waits_for: str | None = Field(None, description="What holds the stage up. Once `exhausted`, why it gave up")
+    hindered: bool = Field(False, description="It waits for more than its turn, as under a hold")
     called_off: str | None = Field(None, description="Why the latest rung was, until the next begins")
     request: Request | None = Field(None, description="Until a step is verified")
     faults: list[str] = []
@@ -190,6 +191,7 @@ class Ladder(BaseModel):
     idle_at: float | None = Field(None, description="When the agent last said that no process is in the way")
     treated: float = Field(0, description="When the latest step took effect")
     test_at: float | None = Field(None, description="When to ask for the self-test. None once it has passed")
+    starting: bool = Field(False, description="After a boot, the driver or the fabric has yet to come up")
     unproven: bool = Field(False, description="The latest check did not pass, whatever the incidents say")
     kept_out: list[str] = Field([], description="The matches that were made `manual` as it gave up while `unproven`")
     overdue: bool = Field(False, description="It has waited for so long that a person is to be paged")
@@ -202,7 +204,13 @@ class Ladder(BaseModel):
     @property
     def keeps_incidents(self) -> bool:
         """They must not end before the node is verified."""
-        return self.stage in ("act", "boot", "verify") or self.unproven or self.request is not None
+        return self.stage in ("act", "boot", "verify") or self.unproven or self.request is not None or self.owes_test
+
+    @property
+    def owes_test(self) -> bool:
+        """A step has been carried out, and the node has not been verified since."""
+        done = [each for each in self.attempts if each.acted is not None]
+        return self.stage in ("waiting", "drain") and bool(done) and done[-1].outcome == "failed"
 
     @property
     def is_resetting(self) -> bool:

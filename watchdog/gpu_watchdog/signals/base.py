@@ -15,6 +15,8 @@ MINUTE = 60.0
 BURST = 3
 # NVML's links are read at every fifth poll, so this is three readings.
 LINK_POLLS = 11
+# Well within the shipped rules' probation, so that a link which stays down is seen before the node is released.
+LINK_GRACE = 120.0
 GAUGES = ("temperatures", "utilization_percent", "memory_used_bytes")
 """The readings that change all the time. While only these change, only the signals that read them are run."""
 
@@ -33,8 +35,9 @@ class GpuPoll:
 
     @property
     def training(self) -> bool:
-        """Links train after a boot or a reset, so they get time before a fault is raised."""
-        return self.snapshot.booting or self.slot.reset_at is not None
+        """Links train after a boot or a reset, so they get time before a fault is raised. So do their far ends."""
+        resets = (slot.reset_at for slot in self.state.slots.values() if slot.reset_at is not None)
+        return self.snapshot.booting or any(abs(self.now - time) < LINK_GRACE for time in resets)
 
     def siblings(self) -> list[GpuReading]:
         """The node's other cards of this model that answer."""

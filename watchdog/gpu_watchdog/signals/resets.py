@@ -5,12 +5,9 @@ from collections.abc import Iterator
 from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.devices import DeviceReset
 from gpu_watchdog.model.snapshot import GpuReading
-from gpu_watchdog.signals.base import GpuPoll, Signal
+from gpu_watchdog.signals.base import LINK_GRACE, GpuPoll, Signal
 from gpu_watchdog.signals.memory import RESET_ACTIONS
 from gpu_watchdog.signals.state import Slot, Uptime
-
-# Well within the shipped rules' probation, so that a link which stays down is seen before the node is released.
-LINK_GRACE = 120.0
 
 
 def evidence(slot: Slot, reading: GpuReading) -> str | None:

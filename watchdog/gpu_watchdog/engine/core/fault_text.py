@@ -88,7 +88,8 @@ class Summary:
 
     @property
     def next_step(self) -> str | None:
-        if self.ladder and self._fault.mending and (self.step or self.ladder.is_busy):
+        ladder = self.ladder if self._fault.mending else None
+        if ladder and not ladder.hindered and (self.step or ladder.is_busy or ladder.keeps_incidents):
             return remedy_text.MENDING
         if self.step and self.needs_person and any(each.outcome != "verified" for each in self._fault.attempts[-1:]):
             return f"{remedy_text.REPAIR} {self._fault.node}"

@@ -92,7 +92,7 @@ def add(world: World, match: Match, event: Event, message: str) -> bool:
         return tells_more
     fault = _join(world.state, match, new, world.faults_on(event.node))
     if len(fault.symptoms) == 1:
-        _begin(world, fault)
+        _begin(world, fault, can_relapse=not match.policy.is_operators)
     world.fault_of[event.node, new.incident] = fault
     # A relapse takes the place of its symptom. Only a node's own incident will tell its receivers of the end.
     for old in [each for each in fault.symptoms if each.ended and match.is_own_incident and _is_relapse(new, each)]:
@@ -124,8 +124,12 @@ def _update(old: Symptom, new: Symptom) -> bool:
     return is_deeper or is_stronger
 
 
-def _begin(world: World, fault: Fault) -> None:
-    if not (fault.drill or fault.cause.one_off) and (memo := world.state.memos.get(_relapse_key(fault))):
+def _begin(world: World, fault: Fault, can_relapse: bool) -> None:
+    if (
+        can_relapse
+        and not (fault.drill or fault.cause.one_off)
+        and (memo := world.state.memos.get(_relapse_key(fault)))
+    ):
         fault.quiet = _quiet_after(world, float(memo.value))
     world.index_fault(fault)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpu_watchdog.engine.core import matches, notices, remedy_limits, rungs
+from gpu_watchdog.engine.core import faults, matches, notices, remedy_limits, rungs
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.remedies import (
     RemediationCompleted,
@@ -11,7 +11,7 @@ from gpu_watchdog.model.events.remedies import (
     RemediationStarted,
 )
 from gpu_watchdog.model.remedies import Attempt
-from gpu_watchdog.model.state import BY_HAND, HOLD, Ladder, LadderStage
+from gpu_watchdog.model.state import BY_HAND, HOLD, Ladder, LadderStage, Match
 from gpu_watchdog.model.text import one_line
 
 
@@ -19,28 +19,33 @@ def enter(world: World, name: str, ladder: Ladder, stage: LadderStage, seconds: 
     """The one place where a stage changes, which keeps the count for `at_once` right."""
     world.state.nodes.edit(name)
     ladder.stage, ladder.since, ladder.due = stage, world.now, None if seconds is None else world.now + seconds
-    ladder.step, ladder.withdrawn, ladder.waits_for = None, False, None
+    ladder.step = ladder.waits_for = None
+    ladder.withdrawn = ladder.starting = ladder.hindered = False
     (world.mending.add if ladder.is_busy else world.mending.discard)(name)
     world.unsettled[name] = None
     world.finishing.add(name)
 
 
+def wake_at(world: World, name: str, *times: float | None) -> None:
+    for time in times:
+        if time is not None and time > world.now:
+            world.timers.set("node", name, time)
+
+
 def be_patient(world: World, name: str, ladder: Ladder) -> None:
     """Between rungs, it gets as long as a drain does, besides the rules' own probation."""
-    assert world.settings.remediation
     probation = max((match.policy.probation for match in rungs.faults(world, name)), default=0)
-    ladder.patience = world.now + world.settings.remediation.drain_timeout + probation
+    ladder.patience = world.now + world.remediation.drain_timeout + probation
 
 
 def begin(world: World, name: str, ladder: Ladder, ahead: list[Attempt], dry_run: bool = False) -> None:
-    assert world.settings.remediation
     ladder.attempts.append(attempt := ahead[0])
     then = [each.step for each in ahead[1:]]
     world.decide(RemediationStarted(**_about(name, ladder, attempt), then=then, dry_run=dry_run))
     if dry_run:
         enter(world, name, ladder, "simulated")
     else:
-        enter(world, name, ladder, "drain", world.settings.remediation.drain_timeout)
+        enter(world, name, ladder, "drain", world.remediation.drain_timeout)
     notices.notify_updated(world, name)
 
 
@@ -63,8 +68,11 @@ def fail(world: World, name: str, ladder: Ladder, error: str) -> None:
 
 def complete(world: World, name: str, ladder: Ladder) -> None:
     attempt = ladder.attempts[-1]
-    attempt.outcome, ladder.request, ladder.unproven = "verified", None, False
-    world.decide(RemediationCompleted(**_about(name, ladder, attempt), detail=attempt.detail))
+    ladder.request, ladder.unproven = None, False
+    # After a step that had failed, something else has cured the fault.
+    if attempt.outcome is None:
+        attempt.outcome = "verified"
+        world.decide(RemediationCompleted(**_about(name, ladder, attempt), detail=attempt.detail))
     enter(world, name, ladder, "probation")
     be_patient(world, name, ladder)
     end_request(world, name, "the remedy is verified")
@@ -76,7 +84,7 @@ def end_request(world: World, name: str, reason: str) -> None:
 
 
 def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
-    step = ladder.attempts[-1].step if ladder.attempts else None
+    step, was_blocked = ladder.attempts[-1].step if ladder.attempts else None, ladder.stage == "drain"
     ladder.attempts = [each for each in ladder.attempts if each.acted is not None]
     if ladder.unproven:
         # The rules' own evidence would return a node that has not passed its test.
@@ -90,8 +98,23 @@ def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
     ladder.waits_for = reason = one_line(reason, 600)
     world.decide(RemediationExhausted(**_about(name, ladder), step=step, tried=tried, reason=reason))
     notices.notify_updated(world, name)
-    if ladder.attempts and ladder.attempts[-1].outcome != "verified":
+    if any(each.outcome == "failed" for each in ladder.attempts):
+        for match in [each for each in world.state.nodes[name].matches if each.policy.rule == BY_HAND]:
+            _make_a_failure(world, match)
+    # Jobs that will not leave say nothing of the remedies.
+    if ladder.attempts and ladder.attempts[-1].outcome != "verified" and not was_blocked:
         remedy_limits.count_failure(world, name)
+
+
+def _make_a_failure(world: World, match: Match) -> None:
+    """A node that had no fault has failed a person's remedy. That is one now, and is told to pagers too."""
+    incident = world.state.incidents.edit(match.group)
+    if match.policy.severity != "critical" and (found := faults.find(world, match.event.node, incident.id)):
+        match.policy = incident.first.policy = match.policy.model_copy(update={"severity": "critical"})
+        fault, symptom = found
+        world.state.faults.edit(fault.id)
+        symptom.severity, symptom.role, symptom.kind, incident.told = "critical", "cause", "failed remedy", None
+        matches.announce(world, match.group)
 
 
 def take_back(world: World, name: str, ladder: Ladder) -> bool:
@@ -113,7 +136,7 @@ def close(world: World, name: str, reason: str, replaced: bool = False) -> None:
     attempt = ladder.attempts[-1] if ladder.attempts else None
     if attempt and ladder.stage == "drain":
         call_off(world, name, ladder, reason)
-    elif attempt and ladder.is_busy:
+    elif attempt and ladder.is_busy and attempt.outcome is None:
         if attempt.step.startswith("run ") and (replaced or node.is_missing or node.presence == "gone"):
             attempt.outcome, attempt.detail = "verified", reason
             world.decide(RemediationCompleted(**_about(name, ladder, attempt), detail=reason))

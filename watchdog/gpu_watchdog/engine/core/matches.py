@@ -11,6 +11,7 @@ from gpu_watchdog.model.events.catalog import cleared_by, typed
 from gpu_watchdog.model.events.conditions import fault_key, key_of
 from gpu_watchdog.model.events.decisions import IncidentOpened, IncidentResolved
 from gpu_watchdog.model.records import Excuse
+from gpu_watchdog.model.remedies import Remedy
 from gpu_watchdog.model.state import HOLD, Incident, Match, NodeState, Origin, Policy, Stage, Tally
 from gpu_watchdog.model.text import format_duration
 
@@ -19,6 +20,7 @@ GRACE = 2.0
 LONGEST_DRILL = 900.0
 # Longer than an agent takes to reconnect.
 RETURN_GRACE = 10.0
+_BEYOND_A_RESET: dict[Need, Remedy] = {"reboot": "reboot", "inspect": "none", "replace": "none"}
 HOLD_POLICY = Policy(rule=HOLD, severity="warning", cordon=True, notify_all=True, manual=True)
 
 
@@ -48,8 +50,8 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         # One rule covers many faults, and a reset does not fix this one.
         until = tuple(kind for kind in match.policy.until if kind != "device.reset")
         match.policy = match.policy.model_copy(update={"until": until})
-    if match.policy.remedy in ("reset_gpu", "reboot") and (data := typed(event)):
-        match.policy = _for_need(match.policy, data.sign().need)
+    if match.policy.remedy in ("reset_gpu", "reboot") and (remedy := _remedy_asked_for(event)):
+        match.policy = match.policy.model_copy(update={"remedy": remedy})
     match.shown = world.now
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
     origin, before = origin_of(node, event), match.origin
@@ -72,10 +74,11 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         enter(world, match, "waiting", policy.wait)
 
 
-def _for_need(policy: Policy, need: Need) -> Policy:
-    """One rule covers many faults, and some of them need more than its remedy."""
-    remedy = {"reboot": "reboot", "inspect": "none", "replace": "none"}.get(need)
-    return policy.model_copy(update={"remedy": remedy}) if remedy else policy
+def _remedy_asked_for(event: Event) -> Remedy | None:
+    """One rule covers many of the driver's verdicts, and some of them need more than its remedy."""
+    if (event.type == "recovery.required" or "recovery" in event.data) and (data := typed(event)):
+        return _BEYOND_A_RESET.get(data.sign().need)
+    return None
 
 
 def origin_of(node: NodeState, event: Event) -> Origin | None:

@@ -10,6 +10,7 @@ from gpu_watchdog.engine.core.updates import Update
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.actions import Notification
 from gpu_watchdog.model.events.base import SEVERITIES
+from gpu_watchdog.model.faults import MANY
 
 MAX_BATCH = 5000
 MAX_THREADS = 3
@@ -55,14 +56,18 @@ def due(world: World, receiver: str) -> dict[str | None, list[str]]:
     """The queued notices that may be sent, by address."""
     found: dict[str | None, list[str]] = {}
     by_fault = notices.takes_faults(world, receiver)
-    is_pager = by_fault and world.settings.receivers[receiver].is_pager
     for key in world.queues[receiver]:
-        if is_pager and notices.needs_no_page(world, key):
+        if notices.is_withheld(world.state, key) and not _is_in_outbreak(world, key):
             continue
         to = world.state.notices[key].to
         if (to is not None or receiver != OWNER) and not (by_fault and notices.is_early(world.state, key)):
             found.setdefault(to, []).append(key)
     return found
+
+
+def _is_in_outbreak(world: World, key: str) -> bool:
+    fault = world.state.faults[world.state.notices[key].notification.fault or ""]
+    return len(world.waves.get(fault.wave or "", ())) >= MANY
 
 
 def plan(world: World, receiver: str, to: str | None = None) -> Round:

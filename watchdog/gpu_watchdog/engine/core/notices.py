@@ -1,5 +1,6 @@
 """Queues notifications in the state, where they stay until a receiver has accepted them."""
 
+import json
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -14,12 +15,13 @@ from gpu_watchdog.model.actions import Notification
 from gpu_watchdog.model.events.base import SEVERITIES, Event
 from gpu_watchdog.model.events.catalog import describe, typed
 from gpu_watchdog.model.events.decisions import NotificationSent
-from gpu_watchdog.model.faults import MANY
 from gpu_watchdog.model.snapshot import Owner
-from gpu_watchdog.model.state import Incident, Match, NodeState, Notice, State
+from gpu_watchdog.model.state import Incident, Match, Memo, NodeState, Notice, State
 
 MAX_QUEUED = 50_000
 OWNER_COOLDOWN = 3600.0
+PAGERS = "pagers"
+"""The key of a memo: the receivers that hear nothing of a fault while it is mended."""
 _FAILURE = "of a failure"
 
 
@@ -142,6 +144,9 @@ def awaits_scheduler(world: World, key: str) -> bool:
     notice = world.state.notices.get(key)
     if not (notice and notice.about_cordon and (node := world.state.nodes.get(notice.notification.node))):
         return False
+    # An agent's first faults come just before its word on the remedies that it allows.
+    if world.settings.remediation and node.remedies is None and node.senders and not world.is_replay:
+        return True
     if node.cordon:
         undecided = node.cordon.phase == "waiting" and world.budget.awaits_roster
         return undecided or (node.cordon.phase in ("applying", "releasing") and not node.cordon.error)
@@ -158,14 +163,23 @@ def is_early(state: State, key: str) -> bool:
     return any(each.settles and (each.incident == notification.incident or each.settles <= soon) for each in symptoms)
 
 
-def needs_no_page(world: World, key: str) -> bool:
-    """Whether it is about a fault that the watchdog is mending, or has just mended. An outbreak is always paged."""
-    fault = world.state.faults.get(world.state.notices[key].notification.fault or "")
-    if fault is None or not fault.mending or len(world.waves.get(fault.wave or "", ())) >= MANY:
+def remember_pagers(world: World) -> None:
+    """Readers have the state, but not the receivers' settings."""
+    receivers = world.settings.receivers.items() if world.settings.remediation else ()
+    names = json.dumps([name for name, each in receivers if each.takes_faults and each.is_pager])
+    if names != world.state.memos.get(PAGERS, Memo(value="[]")).value:
+        world.remember(PAGERS, names)
+
+
+def is_withheld(state: State, key: str) -> bool:
+    """Whether it is a page about a fault that the watchdog is mending, or has just mended."""
+    notice = state.notices[key]
+    fault = state.faults.get(notice.notification.fault or "")
+    if not (fault and fault.mending and PAGERS in state.memos):
         return False
-    out = [each for each in fault.remaining if each.takes_node_out]
-    node = world.state.nodes.get(fault.node)
-    return bool(out) and (all(each.ended for each in out) or bool(node and node.ladder))
+    out, node = [each for each in fault.remaining if each.takes_node_out], state.nodes.get(fault.node)
+    is_in_hand = bool(out) and (all(each.ended for each in out) or bool(node and node.ladder))
+    return is_in_hand and notice.receiver in json.loads(state.memos[PAGERS].value)
 
 
 def action_on(world: World, name: str, resolved: bool, in_brief: bool = False) -> str | None:

@@ -26,9 +26,7 @@ def progress(ladder: Ladder) -> str:
     earlier = ladder.attempts[:-1] if ladder.is_busy or ladder.stage == "simulated" else ladder.attempts
     step = ladder.attempts[-1].in_words() if ladder.attempts else ""
     now = {
-        "waiting": f"The remedy was called off: {ladder.called_off}."
-        if ladder.called_off
-        else "The watchdog will try to mend the node.",
+        "waiting": _waiting(ladder),
         "drain": f"The watchdog will {step}, once the jobs in the way have left.",
         "act": f"The watchdog has begun to {step}.",
         "boot": f"The watchdog has begun to {step}, and waits for the node to come back.",
@@ -40,6 +38,13 @@ def progress(ladder: Ladder) -> str:
     return " ".join(filter(None, (now, tried(earlier))))
 
 
+def _waiting(ladder: Ladder) -> str:
+    if ladder.hindered:
+        return f"No remedy can start: {ladder.waits_for}."
+    called_off = f"The remedy was called off: {ladder.called_off}. " * bool(ladder.called_off)
+    return f"{called_off}The watchdog will try to mend the node if its fault lasts."
+
+
 def tried(attempts: Sequence[Attempt]) -> str:
     return " ".join(map(_result, attempts))
 
@@ -47,4 +52,5 @@ def tried(attempts: Sequence[Attempt]) -> str:
 def _result(attempt: Attempt) -> str:
     result = {"verified": "worked", "failed": "failed", None: "is not verified"}[attempt.outcome]
     detail = attempt.detail.removesuffix(".") if attempt.outcome else ""
-    return f"The step to {attempt.in_words()} {result}{': ' * bool(detail)}{detail}."
+    drained = f" Asked to leave for it: {attempt.drained}." * bool(attempt.drained)
+    return f"The step to {attempt.in_words()} {result}{': ' * bool(detail)}{detail}.{drained}"

@@ -1,6 +1,6 @@
 """Takes the answers to the ladder's steps: from the node's agent, the scheduler and the operator's command."""
 
-from gpu_watchdog.engine.core import ladders, remediation
+from gpu_watchdog.engine.core import ladders, rung_stages
 from gpu_watchdog.engine.core.inputs import Done, Draining, Failed
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event
@@ -63,11 +63,13 @@ def _acted(world: World, name: str, ladder: Ladder, answer: TaskCompleted) -> No
             # `max_per_day` would not end the retries.
             ladders.give_up(world, name, ladder, reason)
     elif answer.status != "passed":
-        remediation.step_failed(world, name, ladder, answer.output or "the agent says that it failed")
+        rung_stages.step_failed(world, name, ladder, answer.output or "the agent says that it failed")
     elif ladder.attempts[-1].gpus:
-        remediation.start_verifying(world, name, ladder)
+        # Such as that persistence mode is still off.
+        ladder.attempts[-1].detail = one_line(answer.output, 300)
+        rung_stages.start_verifying(world, name, ladder)
     else:
-        remediation.await_boot(world, name, ladder)
+        rung_stages.await_boot(world, name, ladder)
 
 
 def _tested(world: World, name: str, ladder: Ladder, answer: TaskCompleted) -> None:
@@ -77,7 +79,9 @@ def _tested(world: World, name: str, ladder: Ladder, answer: TaskCompleted) -> N
         ladders.fail(world, name, ladder, answer.summary())
     elif answer.status in ("passed", "skipped"):
         ladder.test_at = ladder.waits_for = None
-        ladder.attempts[-1].detail = "the self-test passed" if answer.status == "passed" else one_line(answer.summary())
+        if (attempt := ladder.attempts[-1]).outcome is None:
+            said = "the self-test passed" if answer.status == "passed" else one_line(answer.summary())
+            attempt.detail = "; ".join(filter(None, (said, attempt.detail)))
     else:
         ladder.test_at, ladder.waits_for = world.now + world.settings.silent_after / 2, one_line(answer.summary(), 600)
 
@@ -89,7 +93,9 @@ def from_scheduler(world: World, outcome: Done | Draining | Failed) -> None:
         return
     match outcome, ladder.stage:
         case Draining(waits_for=waits_for), _:
-            ladder.waits_for = one_line(waits_for, 300)
+            ladder.waits_for, attempt = one_line(waits_for, 300), ladder.attempts[-1]
+            if outcome.task.kind == "evict":
+                attempt.drained = attempt.drained or ladder.waits_for.replace(" (terminating)", "")
         case Failed(error=error), "drain":
             ladder.waits_for = one_line(f"the scheduler, which fails: {error}", 300)
         case Failed(error=error, permanent=True), _:
@@ -99,11 +105,11 @@ def from_scheduler(world: World, outcome: Done | Draining | Failed) -> None:
         case _, "drain":
             _drained(ladder)
         case _:
-            remediation.await_boot(world, name, ladder)
+            rung_stages.await_boot(world, name, ladder)
 
 
 def from_command(world: World, name: str, step: str, error: str | None) -> None:
     if (ladder := _awaiting(world, name, step)) and error:
-        remediation.step_failed(world, name, ladder, error)
+        rung_stages.step_failed(world, name, ladder, error)
     elif ladder:
-        remediation.await_boot(world, name, ladder)
+        rung_stages.await_boot(world, name, ladder)

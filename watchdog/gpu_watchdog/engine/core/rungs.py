@@ -4,7 +4,10 @@ from gpu_watchdog.engine.core import matches, remedy_limits
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.remedies import Attempt, allows
 from gpu_watchdog.model.snapshot import Gpu
-from gpu_watchdog.model.state import Ladder, Match, NodeState
+from gpu_watchdog.model.state import HOLD, SILENT, Action, Ladder, Match, NodeState
+
+FROM_OUTSIDE: tuple[Action, ...] = ("run", "scheduler_reboot")
+"""The steps that the node's agent has no part in."""
 
 
 def faults(world: World, name: str) -> list[Match]:
@@ -46,8 +49,7 @@ def why_a_person(world: World, name: str, ladder: Ladder) -> str | None:
 
 def ahead(world: World, name: str, ladder: Ladder) -> list[Attempt]:
     """The steps that are left for this node, the next first."""
-    settings, request = world.settings.remediation, ladder.request
-    assert settings
+    settings, request = world.remediation, ladder.request
     rungs, present = settings.rungs, [each for each in lasting(world, name, ladder) if each.policy.remedy]
     done = [each for each in ladder.attempts if each.acted is not None]
     least = request.step if request and request.step else None
@@ -60,11 +62,42 @@ def ahead(world: World, name: str, ladder: Ladder) -> list[Attempt]:
     can_reset &= all(each.step == "reset_gpu" and each.outcome == "verified" for each in done)
     passed = [rungs.index(each.step) + 1 for each in done if each.step in rungs and each.step != "reset_gpu"]
     allowed = rungs if world.is_replay else world.state.nodes[name].remedies or []
-    return [
+    left = [
         Attempt(step=rung, gpus=gpus if rung == "reset_gpu" else [], began=world.now)
         for rung in rungs[max([rungs.index(least) if least in rungs else 0, *passed]) :]
         if allows(allowed, rung) and (can_reset or rung != "reset_gpu")
     ]
+    # A machine that hangs cannot reboot itself.
+    if left[1:] and left[0].step == "reboot" and lacks_agent(world, name, left[0]):
+        return left[1:] if world.settings.scheduler else left
+    return left
+
+
+def lacks_agent(world: World, name: str, attempt: Attempt, is_empty: bool = False) -> bool:
+    """Whether the step cannot go ahead, as the agent is silent. With no scheduler, only it knows of jobs."""
+    if SILENT not in world.state.nodes[name].conditions:
+        return False
+    return action_of(world, attempt) not in FROM_OUTSIDE or not (world.settings.scheduler or is_empty)
+
+
+def action_of(world: World, attempt: Attempt) -> Action:
+    if attempt.step == "reboot":
+        return "scheduler_reboot" if world.settings.scheduler and world.settings.scheduler.reboots else "reboot"
+    return "reset_gpu" if attempt.gpus else "run"
+
+
+def treats(attempt: Attempt, match: Match) -> bool:
+    """A fault on a GPU that was not reset is a new one."""
+    return not attempt.gpus or match.event.slot in attempt.slots or not match.policy.remedy
+
+
+def takes_out(match: Match) -> bool:
+    return match.in_incident and match.policy.takes_node_out and match.policy.rule != HOLD
+
+
+def is_a_persons(node: NodeState) -> bool:
+    """They have stepped in, so the node is theirs to judge."""
+    return node.is_held or node.is_overridden
 
 
 def _gpus(present: list[Match]) -> list[Gpu]:

@@ -21,6 +21,7 @@ from gpu_watchdog.engine.core import (
     remedy_limits,
     renames,
     rung_results,
+    rung_stages,
     scheduler_calls,
 )
 from gpu_watchdog.engine.core.judge import Judge, Meter
@@ -55,6 +56,7 @@ class Core:
     ) -> None:
         faults.adopt_incidents(state)
         self.world = World(state, settings, seed)
+        self._is_live = False
         self.judge = Judge(self.world, meter or Meter())
         self.use_rules(rules)
         for key, notice in list(state.notices.items()):
@@ -72,7 +74,10 @@ class Core:
         if is_first:
             matches.allow_for_outage(world)
             actions.allow_for_outage(world)
-            remediation.allow_for_outage(world, actions.AFTER_RESTART)
+        # Again once the backlog is read, since that is replayed at the times of its events.
+        if is_first or (isinstance(given, inputs.Tick) and not self._is_live):
+            self._is_live = isinstance(given, inputs.Tick)
+            rung_stages.allow_for_outage(world, actions.AFTER_RESTART)
         decisions: list[Event] = []
         while due := world.timers.pop(now):
             self._wake(*due)
@@ -95,6 +100,7 @@ class Core:
             case inputs.Tick() if self.judge.is_adopting:
                 _adopt_guards(world, self.judge.rules)
                 remedy_limits.adopt_settings(world)
+                notices.remember_pagers(world)
                 self.judge.go_on_adopting()
             case inputs.Done():
                 scheduler_calls.done(world, given)

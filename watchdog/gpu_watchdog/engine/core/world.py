@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from gpu_watchdog.config.engine import EngineSettings
+from gpu_watchdog.config.remediation import RemediationSettings
 from gpu_watchdog.config.schedulers import NodeNames
 from gpu_watchdog.engine.core.budget import Budget
 from gpu_watchdog.model.events.base import Event, EventData
@@ -101,6 +102,12 @@ class World:
     def pretends(self) -> bool:
         """Whether cordons and drains are only recorded."""
         return self.settings.dry_run or self.settings.scheduler is None
+
+    @property
+    def remediation(self) -> RemediationSettings:
+        """Only while it is on."""
+        assert self.settings.remediation
+        return self.settings.remediation
 
     @property
     def only_shows_remedies(self) -> bool:
