@@ -773,6 +773,17 @@ def test_a_step_that_needs_a_silent_agent_pages_and_lets_others_go_first(mending
     assert "No remedy can start: the node's agent is silent" in page
 
 
+@pytest.mark.parametrize("word", ["idle", "silent"])
+def test_an_uncordon_that_came_during_the_drain_is_seen_before_the_step(mending, word):
+    rig = mending(remediation={"steps": [{"run": "cycle"}]})
+    rig.tell(fall_off_the_bus())
+    rig.wait(5)
+    rig.cluster["n1"] = "lifted"
+    rig.answer("idle") if word == "idle" else rig.step(Heartbeats(silent={"n1": 60}))
+    rig.settle()
+    assert (rig.running(), rig.story()[-1]) == ({}, "called off run cycle")
+
+
 def test_jobs_that_will_not_leave_do_not_stop_the_fleets_remedies(mending):
     rig = mending(remediation={"stop_after": 1})
     rig.tell(double_bit_error())

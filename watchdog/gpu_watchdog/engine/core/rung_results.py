@@ -47,9 +47,7 @@ def _listed_processes(world: World, name: str, ladder: Ladder, answer: TaskCompl
         ladder.to_do = ["evict", "idle", *rest] if world.settings.scheduler else ["idle"]
         return
     ladder.idle_at = world.now
-    if (cordon := world.state.nodes[name].cordon) and cordon.phase == "held":
-        # The last word before the step is the scheduler's.
-        cordon.in_doubt = True
+    rung_stages.confirm_cordon(world.state.nodes[name])
 
 
 def _drained(ladder: Ladder) -> None:

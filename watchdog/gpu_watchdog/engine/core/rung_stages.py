@@ -37,8 +37,13 @@ def allow_for_outage(world: World, seconds: float) -> None:
             node.ladder.since = world.now
         elif node.ladder.step and node.ladder.step.action in rungs.FROM_OUTSIDE:
             await_boot(world, name, node.ladder)
-        if node.cordon and node.cordon.phase == "held":
-            node.cordon.in_doubt = True
+        confirm_cordon(node)
+
+
+def confirm_cordon(node: NodeState) -> None:
+    """The last word before a step is the scheduler's."""
+    if node.cordon and node.cordon.phase == "held":
+        node.cordon.in_doubt = True
 
 
 def await_boot(world: World, name: str, ladder: Ladder) -> None:
@@ -95,8 +100,9 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
     if SILENT in node.conditions:
         # The scheduler's drain has to do. On a machine that hangs, it may never end.
         ladder.overdue |= ladder.to_do[:1] == ["evict"] and ladder.waits_for is not None
-        if ladder.to_do[:1] in ([], ["idle"]):
+        if ladder.to_do[:1] == ["idle"] or (not ladder.to_do and ladder.idle_at is not None):
             ladder.step, ladder.idle_at, ladder.to_do = None, None, []
+            confirm_cordon(node)
     if world.now >= (ladder.due or 0):
         asked = "the node's agent" if ladder.to_do[:1] == ["idle"] else "the scheduler"
         waited = format_duration(world.remediation.drain_timeout)
@@ -153,8 +159,8 @@ def _act(world: World, name: str, ladder: Ladder) -> None:
     if action != "run" and has_rebooted(node, ladder):
         start_verifying(world, name, ladder)
     elif world.now < (ladder.due or 0):
-        if ladder.withdrawn and not reason and node.cordon and node.cordon.phase == "held":
-            node.cordon.in_doubt = True
+        if ladder.withdrawn and not reason:
+            confirm_cordon(node)
         ladder.withdrawn = bool(reason)
     elif reason and _was_not_begun(world, name, ladder):
         ladders.call_off(world, name, ladder, reason)
