@@ -1,5 +1,7 @@
 """The node's side of the ladder: the real agent, with stand-ins for the driver's library and nvidia-smi."""
 
+import asyncio
+import os
 import signal
 import sqlite3
 import time
@@ -13,6 +15,7 @@ from gpu_watchdog.model.snapshot import EccCounts, Gpu, GpuReading
 from gpu_watchdog.probes.nvml.device import SLOW_EVERY
 from gpu_watchdog.probes.port import FULL_READ, SimulatedProbe
 from support.agents import published, types
+from support.cuda import HANG
 from support.host import Host
 from support.parts import eventually
 
@@ -216,6 +219,53 @@ async def test_during_a_reset_checks_stop_while_heartbeats_and_other_gpus_faults
     seen = {event.type: event.data.get("gpu", {}).get("uuid") for event in await node.until("task.completed")}
     assert seen == {"device.reset": sick.uuid, "ecc.errors": other.uuid, "task.completed": None}
     await eventually(lambda: len(runs.read_text().split()) == 2)
+
+
+async def test_our_commands_stay_off_the_driver_during_a_reset(node, cli, cuda):
+    sick, _ = node.nvml.add(), node.nvml.add()
+    cuda.follow(node.nvml)
+    node.nvml.smi.hangs = True
+    await node.start(**RESETS)
+    await node.ask("reset_gpu", [sick])
+    await eventually(lambda: node.nvml.smi.resets)
+    await node.watching(False)
+    looks, told = node.nvml.looks, {}
+    for command in ("check", "selftest", "doctor"):
+        told[command] = await asyncio.to_thread(cli.run, command, config=node.config(**RESETS), env=cuda.env)
+        assert "a GPU is being reset" in told[command].stdout
+    assert (told["check"].returncode, told["selftest"].returncode) == (3, 3)
+    assert told["doctor"].stdout.count("a GPU is being reset") == 2 and "pause" not in told["doctor"].stdout
+    assert (node.nvml.looks, cuda.contexts) == (looks, [])
+    node.nvml.smi.hangs = False
+    assert (await node.until("task.completed"))[-1].data["status"] == "passed"
+    assert (await asyncio.to_thread(cli.run, "check", config=node.config(), env=cuda.env)).returncode == 0
+
+
+async def test_a_reset_waits_for_a_selftest_on_another_gpu_and_is_refused_if_that_goes_on(node, cli, cuda, monkeypatch):
+    sick, other = node.nvml.add(), node.nvml.add()
+    cuda.follow(node.nvml)
+    cuda.script(other, fails_in="cuMemcpyDtoH_v2", result=HANG)
+    await node.start(**RESETS)
+    command = cli.start("selftest", "--gpu", "1", config=node.config(), env=cuda.env)
+    await eventually(lambda: cuda.contexts)
+    with monkeypatch.context() as patch:
+        patch.setattr("gpu_watchdog.agent.tasks.gpu_reset.WAIT_FOR_COMMANDS", 0.2)
+        answer = await node.answer("reset_gpu", [sick])
+    assert answer["status"] == "refused" and "still using the driver" in answer["output"]
+    await node.ask("reset_gpu", [sick])
+    assert (await node.rest(20), node.nvml.smi.calls) == ([], [])
+    command.process.send_signal(signal.SIGINT)
+    assert (await node.until("task.completed"))[-1].data["status"] == "passed"
+
+
+async def test_any_user_may_read_the_resets_lock_whatever_the_umask(node):
+    node.nvml.add()
+    before = os.umask(0o077)
+    try:
+        await node.start(**RESETS)
+    finally:
+        os.umask(before)
+    assert (node.state_dir / "reset.lock").stat().st_mode & 0o777 == 0o644
 
 
 @pytest.mark.parametrize("kind", ["reset_gpu", "reboot"])

@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.doctor import bus as doctor
 from gpu_watchdog.engine.core import messages
 from gpu_watchdog.engine.workers import cards
 from gpu_watchdog.fleet.faults import list_faults, remedy_among
 from gpu_watchdog.fleet.guards import release_conditions
 from gpu_watchdog.fleet.reliability import compute
-from gpu_watchdog.metrics.engine import _fleet
+from gpu_watchdog.metrics.engine import _fleet, _waiting
 from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.snapshot import EccCounts, Gpu, GpuReading
 from gpu_watchdog.store import fault_log
@@ -20,9 +22,10 @@ from gpu_watchdog.store.views import EngineView
 from support.events import event
 from support.fault_records import DAY, failure, warning
 from support.people import double_bit_error, fall_off_the_bus, overheat
-from support.stored import store
+from support.stored import beat, store, store_state
 
 IDENTITY = "GPU 3 (H100, 0000:13:00.0), UUID GPU-n2-3"
+PAGER = {"kind": "pagerduty", "routing_key": "k" * 32}
 
 
 def remedy(rig, node="n1"):
@@ -147,6 +150,39 @@ def test_explain_has_the_ladder_and_the_cards_record(config, cli):
         print(text := cli.run("explain", "n1", "n2", *options, config=config).stdout)
         assert all(each in text for each in (card, "NEEDS A PERSON", "no step is left", "Deadline", "train (pid 7)"))
     assert "; remedy reset_gpu" in text
+
+
+async def test_a_page_that_is_withheld_while_its_node_is_mended_is_not_a_queue(mending, connect, cli, tmp_path):
+    rig = mending(nodes=(), remediation={"steps": ["reset_gpu"]}, receivers={"pager": PAGER})
+    rig.now = time.time() - 200
+    rig.join("n1")
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    await store(rig, bus := connect(config := {"state_dir": str(tmp_path / "state")}))
+    assert rig.state.notices and _waiting(rig.core.world, "pager") == 0
+    assert "queued" not in (await doctor._engine(bus, True, 0, [])).detail
+    assert "Notifications  none queued" in cli.run("status", config=config).stdout
+    for options in ([], ["--detail"]):
+        text = cli.run("explain", "n1", *options, config=config).stdout
+        assert "pager: not paged while it is mended" in text and "still queued" not in text
+    rig.answer("reset_gpu", "failed", output="it is not supported")
+    await store_state(rig.state, bus)
+    assert _waiting(rig.core.world, "pager") == len(rig.state.notices)
+    assert "notifications are queued" in (await doctor._engine(bus, True, 0, [])).detail
+
+
+async def test_an_agent_that_is_off_the_driver_for_a_reset_is_not_taken_for_paused(rig, config, connect, cli):
+    async def told():
+        await store_state(rig.state, bus)
+        agent = await doctor._agent(bus, Settings(**config, agent={"node": "n1"}), 0)
+        return cli.run("explain", "n1", config=config).stdout, repr(agent)
+
+    await beat(bus := connect(config), "n1", watching=False)
+    explained, examined = await told()
+    assert "NOT reading" in explained and "pause --end" in examined
+    rig.reach("reset_gpu")
+    for text in await told():
+        assert "GPU is being reset" in text and "NOT reading" not in text and "pause --end" not in text
 
 
 async def test_only_the_message_to_a_person_has_the_record_and_a_slow_bus_leaves_the_identity(

@@ -39,7 +39,7 @@ class Agent:
         """With a `probe`, nothing of the host is read, and no task reaches its GPUs or reboots it."""
         self._simulated = probe is not None
         self._settings, self._node, self._bus, self._progress = settings.agent, settings.agent.node, bus, progress
-        self._store = Store(settings.state_dir)
+        self._state_dir, self._store = settings.state_dir, Store(settings.state_dir)
         self._boot_id = None if probe else read_boot_id(settings.agent.host_root)
         self._pause = Pause(settings.state_dir, self._boot_id)
         self._probe = probe or HostProbe(settings.agent, self._pause.lock_path, had_nvidia=self._had_nvidia)
@@ -68,7 +68,7 @@ class Agent:
             self._settings, self._probe, self._pause, self._recorder, self._log, self._checks, self._active, self._tick
         )
         idle = Idle(self._settings, poller, None if self._simulated else self._settings.host_root)
-        reset = (SimulatedReset if self._simulated else GpuReset)(self._settings, poller, idle)
+        reset = (SimulatedReset if self._simulated else GpuReset)(self._settings, poller, idle, self._state_dir)
         reboot = (SimulatedReboot if self._simulated else Reboot)(self._settings, poller, idle)
         selftest = Selftest(self._settings, poller, self._simulated)
         tasks: dict[str, Perform] = {

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from gpu_watchdog.agent.reset_lock import ResetUnderWayError
 from gpu_watchdog.cli.options import Answer, Config, Form, Verdict, duration
 from gpu_watchdog.cli.output import hard_timeout, ignore_broken_pipe, print_json, print_lines, print_table
 from gpu_watchdog.config.problems import ConfigError
@@ -54,6 +55,8 @@ def check(
             status = _check(config, output, time.monotonic() + seconds, fail_unusable)
         except TimeoutError:
             status = _unknown(output, late)
+        except ResetUnderWayError as error:
+            status = _unknown(output, str(error))
         except ConfigError as error:
             status = _unknown(output, *error.problems)
         except Exception as error:  # A traceback would end with 1, which reads as a mere warning.

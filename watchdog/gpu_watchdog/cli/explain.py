@@ -137,6 +137,8 @@ def _way_back(why: Explanation) -> Iterator[str]:
 def _told(told: Told) -> str:
     when = f"at {stamp(told.time)}" if told.time else "still queued"
     to = f" ({told.to})" if told.to else ""
+    if told.withheld:
+        return f"{told.receiver}{to}: not paged while it is mended"
     return f"{told.receiver}{to}: {told.status}, {when}{', with no new message' * told.folded}"
 
 
@@ -149,7 +151,7 @@ def _sections(why: Explanation, match: MatchDetails) -> dict[str, list[str | Non
         "Rule": [f"{match.rule} ({match.severity}): {', '.join(match.asks) or 'no action'}{remedy}"],
         "Guard": [*match.guards.values()] or ["nothing holds it back"],
         "Action": [*match.actions],
-        "Notified": [*map(_told, match.told)] or ["nobody" if match.incident else None],
+        "Notified": [*dict.fromkeys(map(_told, match.told))] or ["nobody" if match.incident else None],
         "Ends": [match.ends],
         "Next": [MENDING if is_in_hand else match.next_step if match.incident else None],
     }
@@ -164,4 +166,9 @@ def _agent(why: Explanation, now: float) -> Iterator[str]:
         yield "No agent has sent a heartbeat."
     else:
         heard = f"The agent sent a heartbeat {format_duration(now - why.heard.timestamp())} ago"
-        yield (f"{heard}." if why.watching else f"{heard}, and is NOT reading the GPUs. Run `doctor` on the node.")
+        if why.watching:
+            yield f"{heard}."
+        elif why.resetting:
+            yield f"{heard}. A GPU is being reset, and the agent reads the GPUs again after that."
+        else:
+            yield f"{heard}, and is NOT reading the GPUs. Run `doctor` on the node."

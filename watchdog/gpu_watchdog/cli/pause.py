@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from gpu_watchdog.agent.pause import Pause
+from gpu_watchdog.agent.reset_lock import is_resetting
 from gpu_watchdog.cli.options import Config, duration
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import load_settings
@@ -16,6 +17,8 @@ from gpu_watchdog.probes.host import read_boot_id
 # Added to the timeout of a poll that may be in progress.
 _GRACE = 5.0
 _DEFAULT = 600.0
+_RESETTING = "A GPU is being reset, and the pause begins after that."
+_STUCK = "If its reader is stuck in the driver, only a reboot frees it."
 
 
 def pause(
@@ -47,11 +50,8 @@ def pause(
         deadline = time.monotonic() + settings.agent.timeout + _GRACE
         while not request.driver_is_free():
             if time.monotonic() > deadline:
-                print(
-                    "The pause is set, but the agent still holds the driver. "
-                    "If its reader is stuck in the driver, only a reboot frees it.",
-                    file=sys.stderr,
-                )
+                why = _RESETTING if is_resetting(settings.state_dir) else _STUCK
+                print(f"The pause is set, but the agent still holds the driver. {why}", file=sys.stderr)
                 raise typer.Exit(1)
             time.sleep(0.05)
     except OSError as error:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpu_watchdog.agent.pause import Pause
+from gpu_watchdog.agent.reset_lock import ResetUnderWayError, using_driver
 from gpu_watchdog.cli.options import Answer, Config, Form, Verdict, duration
 from gpu_watchdog.cli.output import hard_timeout, ignore_broken_pipe, print_json, print_lines, print_table
 from gpu_watchdog.config.problems import ConfigError
@@ -48,7 +49,11 @@ def selftest(
     with hard_timeout(seconds + _TO_CLEAN_UP, lambda: _print(late, None, output), _EXIT["unknown"]):
         try:
             settings = load_settings(config)
-            node, result = settings.agent.node, asyncio.run(_run(settings, names, seconds))
+            node = settings.agent.node
+            with using_driver(settings.state_dir):
+                result = asyncio.run(_run(settings, names, seconds))
+        except ResetUnderWayError as error:
+            result = _unknown(str(error))
         except ConfigError as error:
             result = _unknown(*error.problems)
         except Exception as error:  # A traceback would end with 1, which reads as a mere warning.

@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from gpu_watchdog.agent.reset_lock import is_resetting
 from gpu_watchdog.bus.port import (
     AFRESH,
     Bus,
@@ -19,6 +20,7 @@ from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.engine.leadership import RENEW_AFTER
 from gpu_watchdog.engine.workers.fault_recorder import RENEW_EVERY
+from gpu_watchdog.fleet.remedies import is_being_reset
 from gpu_watchdog.fleet.status import longest_wait, queue_summary
 from gpu_watchdog.model.actions import Diagnosis
 from gpu_watchdog.model.records import Heartbeat
@@ -32,6 +34,7 @@ from gpu_watchdog.store.views import read_engine
 
 # The engine treats a 10 s old event as backlog, and a reader treats a 10 s old lease as a dead engine.
 SKEW_WARNING, SKEW_FAILURE = 2.0, 5.0
+AFTER_RESET = "Wait for the reset to end, then run doctor again."
 _LONGEST_WATCH = 15.0
 _LONG_BACKLOG = 1000
 _LONG_QUEUE = 120.0
@@ -58,7 +61,7 @@ async def check_bus(settings: Settings, *, agent: bool, engine: bool, nodes: lis
             return _failed(settings, problem)
         alive, skew = await _watch_lease(bus)
         findings = [_reached(settings), await _engine(bus, alive, skew or 0, nodes), judge_clock(settings, skew)]
-        return [*findings, await _agent(bus, settings.agent.node, skew or 0)] if agent else findings
+        return [*findings, await _agent(bus, settings, skew or 0)] if agent else findings
     except DamagedError as error:
         return _failed(settings, error)
     except ConfigError as error:
@@ -186,7 +189,8 @@ async def _stores_faults(bus: Bus, now: float) -> bool:
     return since is not None and now - since.time < 2 * RENEW_EVERY
 
 
-async def _agent(bus: Bus, node: str, skew: float) -> Diagnosis:
+async def _agent(bus: Bus, settings: Settings, skew: float) -> Diagnosis:
+    node = settings.agent.node
     mend = "Start `gpu-watchdog agent` here, with the same agent.node. If it is running, read its log."
     if (beat := await read_record(bus, "heartbeats", node, Heartbeat)) is None:
         return Diagnosis("agent", "failed", f"{node} has never sent a heartbeat", mend)
@@ -195,6 +199,8 @@ async def _agent(bus: Bus, node: str, skew: float) -> Diagnosis:
     if beat.value.is_stale(age):
         return Diagnosis("agent", "failed", detail, mend)
     if not beat.value.watching:
+        if is_resetting(settings.state_dir) or is_being_reset((await read_engine(bus)).state, node):
+            return Diagnosis("agent", "warning", f"{detail}; a GPU is being reset", AFTER_RESET)
         mend = "Start the agent if it was stopped, fix the driver, or end a pause with `gpu-watchdog pause --end`."
         return Diagnosis("agent", "warning", f"{detail}, but is not reading its GPUs", mend)
     return Diagnosis("agent", "ok", detail)

@@ -4,11 +4,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
+from gpu_watchdog.agent.reset_lock import ResetUnderWayError, using_driver
 from gpu_watchdog.bus.port import BusError
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
-from gpu_watchdog.doctor.bus import check_bus
+from gpu_watchdog.doctor.bus import AFTER_RESET, check_bus
 from gpu_watchdog.doctor.engine import check_receiver, check_rules, check_scheduler
 from gpu_watchdog.doctor.remedies import check_remediation, check_remedies
 from gpu_watchdog.model.actions import Diagnosis
@@ -86,9 +87,13 @@ async def check_driver(settings: Settings, expected: bool) -> list[Diagnosis]:
     agent = settings.agent
     probe = HostProbe(agent, debounce=False)
     try:
-        snapshot = await probe.read()
-    finally:
-        await probe.close()
+        with using_driver(settings.state_dir):
+            try:
+                snapshot = await probe.read()
+            finally:
+                await probe.close()
+    except ResetUnderWayError:
+        return [Diagnosis("driver", "warning", "not checked, because a GPU is being reset", AFTER_RESET)]
     problem = snapshot.driver
     if not (expected or snapshot.gpus or probe.devices) and (problem is None or problem.reason == "not_loaded"):
         return [Diagnosis("driver", "skipped", "this machine has no GPU, so it needs no agent")]

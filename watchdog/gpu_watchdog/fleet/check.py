@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from gpu_watchdog.agent.diff import NodeDiff
 from gpu_watchdog.agent.log_merger import LogMerger
 from gpu_watchdog.agent.report import Reporter
+from gpu_watchdog.agent.reset_lock import using_driver
 from gpu_watchdog.agent.tasks.check import diff_check, run_check
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.config.engine import EngineSettings
@@ -48,10 +49,11 @@ async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[list
     agent = settings.agent
     probe = HostProbe(agent, debounce=False, slow_start=seconds - 2 * _LOG_SECONDS)
     diff = NodeDiff(agent, DiffState(), debounce=False)
-    try:
-        snapshot, checked = await asyncio.gather(probe.read(), _run_checks(agent))
-    finally:
-        await probe.close()
+    with using_driver(settings.state_dir):
+        try:
+            snapshot, checked = await asyncio.gather(probe.read(), _run_checks(agent))
+        finally:
+            await probe.close()
     now = time.time()
     merger = LogMerger(agent.node, agent.labels)
     merger.know((each.gpu for each in snapshot.gpus), {each.pci: each.bridges for each in probe.devices or ()})

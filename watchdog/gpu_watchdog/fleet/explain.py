@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.problems import ConfigError, unknown_node
 from gpu_watchdog.engine.core.nodes import FORGOTTEN
+from gpu_watchdog.engine.core.notices import is_withheld
 from gpu_watchdog.engine.core.status_text import (
     NO_SCHEDULER,
     cordon_sentence,
@@ -21,7 +22,7 @@ from gpu_watchdog.engine.core.status_text import (
 from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, on_node, read_faults, remedy_among
 from gpu_watchdog.fleet.guards import guards_on, release_conditions
 from gpu_watchdog.fleet.health import Health, Level, is_read, judge
-from gpu_watchdog.fleet.remedies import RemedyView
+from gpu_watchdog.fleet.remedies import RemedyView, is_being_reset
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.events.base import SEVERITIES, Event, Severity
 from gpu_watchdog.model.events.catalog import describe, typed
@@ -58,6 +59,8 @@ class Told(BaseModel):
     time: datetime | None
     """None while the notification is queued."""
     folded: bool = False
+    withheld: bool = False
+    """It is a page that is not sent while the fault is mended."""
 
 
 class MatchDetails(BaseModel):
@@ -87,6 +90,8 @@ class Explanation(BaseModel):
     engine: str | None
     heard: datetime | None
     watching: bool
+    resetting: bool
+    """The agent is alive, and has been asked to reset a GPU."""
     read: datetime | None
     gpus: list[GpuReading]
     gpu_health: dict[str, str]
@@ -148,6 +153,7 @@ async def explain_node(
         engine=engine.leader,
         heard=_moment(beat.time) if beat else None,
         watching=watching,
+        resetting=is_being_reset(state, name) and beat is not None and not beat.value.is_stale(now - beat.time),
         read=report.time if report else None,
         gpus=report.gpus if report else [],
         gpu_health={each.slot: health.of_gpu(each.slot, bool(each.lost)) for each in (report.gpus if report else ())},
@@ -222,7 +228,8 @@ def _match(state: State, match: Match, decisions: list[Event], now: float) -> Ma
     ]
     sent += [
         {"receiver": notice.receiver, "to": notice.to, "status": notice.notification.status, "time": None}
-        for notice in state.notices.values()
+        | {"withheld": is_withheld(state, key)}
+        for key, notice in state.notices.items()
         if notice.notification.incident == incident
     ]
     return MatchDetails(

@@ -70,6 +70,12 @@ def view_remedy(world: World, name: str, fault: Summary) -> RemedyView | None:
     return None
 
 
+def is_being_reset(state: State, name: str) -> bool:
+    """The node's agent has been asked to reset a GPU, and has yet to answer."""
+    ladder = state.nodes[name].ladder if name in state.nodes else None
+    return ladder is not None and ladder.stage == "act" and ladder.attempts[-1].step == "reset_gpu"
+
+
 def why_no_step(node: NodeState, steps: list[str]) -> str | None:
     if node.remedies is None:
         return "its agent has not said which steps it allows"

@@ -8,7 +8,7 @@ from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.engine.core import remedy_text
 from gpu_watchdog.engine.core.faults import adopt_incidents
-from gpu_watchdog.engine.core.notices import is_early
+from gpu_watchdog.engine.core.notices import is_early, is_withheld
 from gpu_watchdog.engine.core.status_text import cordon_word, how_it_ends, service_word
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.fleet.health import WORST_FIRST, count_nodes
@@ -117,15 +117,15 @@ def budget_summary(state: State) -> str:
 
 
 def queue_summary(state: State, now: float) -> str:
-    if not state.notices:
+    counts = Counter(notice.receiver for key, notice in state.notices.items() if not is_withheld(state, key))
+    if not counts:
         return "none queued"
-    counts = Counter(notice.receiver for notice in state.notices.values())
     queued = ", ".join(f"{count:,} for {receiver}" for receiver, count in counts.most_common())
     return f"queued: {queued}; the oldest for {format_duration(longest_wait(state, now))}"
 
 
 def longest_wait(state: State, now: float) -> float:
-    due = (notice for key, notice in state.notices.items() if not is_early(state, key))
+    due = (notice for key, notice in state.notices.items() if not (is_early(state, key) or is_withheld(state, key)))
     return now - min((notice.notification.time.timestamp() for notice in due), default=now)
 
 

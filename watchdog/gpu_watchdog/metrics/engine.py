@@ -7,6 +7,7 @@ from typing import get_args
 from prometheus_client import Metric
 
 from gpu_watchdog.engine.core.budget import WHOLE_FLEET
+from gpu_watchdog.engine.core.notices import is_withheld
 from gpu_watchdog.engine.core.remedy_limits import is_stopped
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.service import Engine
@@ -26,7 +27,7 @@ def engine_metrics(engine: Engine) -> Iterator[Metric]:
     if engine.core and engine.loop and (liveness := engine.liveness):
         world = engine.core.world
         yield single("engine_lag_seconds", "How far behind the bus the engine is.", engine.loop.lag)
-        waiting = [(name, len(world.queues.get(name, ()))) for name in engine.notifiers]
+        waiting = [(name, _waiting(world, name)) for name in engine.notifiers]
         yield family("notifications_waiting", "Notifications that a receiver has yet to get.", ["receiver"], waiting)
         records = liveness.heartbeats.items()
         beats = {unescape(key): Stored(beat, each.time) for key, each in records if (beat := decode(each, Heartbeat))}
@@ -34,6 +35,10 @@ def engine_metrics(engine: Engine) -> Iterator[Metric]:
         by_health = [(level, counts[level]) for level in WORST_FIRST]
         yield family("nodes_by_health", "Nodes in each state of health.", ["health"], by_health)
         yield from _fleet(world)
+
+
+def _waiting(world: World, receiver: str) -> int:
+    return sum(not is_withheld(world.state, key) for key in world.queues.get(receiver, ()))
 
 
 def _fleet(world: World) -> Iterator[Metric]:

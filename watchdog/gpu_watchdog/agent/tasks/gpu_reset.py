@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
 import structlog
 
+from gpu_watchdog.agent import reset_lock
 from gpu_watchdog.agent.poller import Poller
 from gpu_watchdog.agent.store import Begun
 from gpu_watchdog.agent.tasks.idle import Idle
@@ -21,6 +23,8 @@ from gpu_watchdog.signals.resets import note_reset
 log = structlog.get_logger()
 
 RESTORE_EVERY = 60.0
+WAIT_FOR_COMMANDS = 60.0
+"""Longer than `check` takes at most, by default."""
 _SHORT_CALL, _WHILE_STOPPING = 60.0, 8.0
 _STATUSES = {
     2: "nvidia-smi does not know these arguments",
@@ -36,6 +40,7 @@ _STATUSES = {
     15: "the GPU has fallen off the bus",
 }
 _IN_USE = "another program has the GPU open, such as DCGM, a device plugin or an X server"
+_OURS = "the node is busy: `gpu-watchdog check`, `selftest` or `doctor` is still using the driver"
 
 
 class SmiError(Exception):
@@ -58,9 +63,11 @@ async def nvidia_smi(*arguments: str, timeout: float) -> str:
 class GpuReset(Remedy):
     kind = "reset_gpu"
 
-    def __init__(self, settings: AgentSettings, poller: Poller, idle: Idle) -> None:
+    def __init__(self, settings: AgentSettings, poller: Poller, idle: Idle, state_dir: Path) -> None:
         super().__init__(settings, poller, idle)
-        self._persistence = asyncio.Lock()
+        self._persistence, self._state_dir = asyncio.Lock(), state_dir
+        if settings.remedies.reset_gpu:
+            reset_lock.create(state_dir)
 
     async def keep_restoring(self) -> None:
         """Put back the persistence mode that a crash, or a failure of nvidia-smi, has left off."""
@@ -69,6 +76,11 @@ class GpuReset(Remedy):
                 if not self._poller.paused_until():
                     await self._restore(_SHORT_CALL)
             await asyncio.sleep(RESTORE_EVERY)
+
+    @asynccontextmanager
+    async def _reserved(self) -> AsyncIterator[str | None]:
+        async with reset_lock.resetting(self._state_dir, WAIT_FOR_COMMANDS) as is_ours:
+            yield None if is_ours else _OURS
 
     def _cannot(self, task: Task) -> str | None:
         ours = {slot.gpu.uuid for slot in self._state.node.slots.values() if slot.gpu.vendor == "nvidia"}

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
 from typing import ClassVar, Literal, TypeVar
 
 from gpu_watchdog.agent.poller import Poller
@@ -32,17 +33,23 @@ class Remedy:
     async def perform(self, request: str, task: Task) -> list[EventData]:
         """It acts unless the request is the one in `state.begun`, which an earlier agent left unanswered."""
         if not (begun := self._state.begun):
-            if refusal := await self._refusal(task):
-                return [self._answer(request, "refused", refusal)]
-            begun = self._state.begun = Begun(request=request, kind=self.kind, gpus=task.gpus)
-            self._state.remedies = [*self._state.remedies, request][-_REMEMBERED:]
-            if not self._recorder.save():
-                self._state.begun = None
-                return [self._answer(request, "refused", "the agent cannot write to its state_dir")]
-            await self._act(begun)
+            async with self._reserved() as obstacle:
+                if refusal := await self._refusal(task) or obstacle:
+                    return [self._answer(request, "refused", refusal)]
+                begun = self._state.begun = Begun(request=request, kind=self.kind, gpus=task.gpus)
+                self._state.remedies = [*self._state.remedies, request][-_REMEMBERED:]
+                if not self._recorder.save():
+                    self._state.begun = None
+                    return [self._answer(request, "refused", "the agent cannot write to its state_dir")]
+                await self._act(begun)
         await self._before_answer(begun)
         self._state.begun = None
         return [self._answer(request, "passed" if begun.passed else "failed", begun.output)]
+
+    @asynccontextmanager
+    async def _reserved(self) -> AsyncIterator[str | None]:
+        """Held from before the last poll until the step has ended. Gives what is in the way, if it cannot be had."""
+        yield None
 
     def _cannot(self, task: Task) -> str | None:
         """A reason of its own to refuse."""
