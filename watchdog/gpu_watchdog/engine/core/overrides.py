@@ -42,13 +42,16 @@ def uncordoned(world: World, name: str, cordon: Cordon) -> None:
     notices.notify_updated(world, name)
 
 
-def follow_restarts(world: World, event: Event, shared: bool) -> None:
+def follow_twins(world: World, event: Event) -> None:
+    """Twins' boot ids take turns, and the scheduler's node may be either machine. Call it before the event is heard."""
+    node = world.state.nodes[event.node]
+    if DUPLICATED in node.conditions and event.bootid not in {None, *(each.boot for each in node.senders.values())}:
+        _restarted(world, event.node, matches.GRACE)
+
+
+def follow_restarts(world: World, event: Event) -> None:
+    """For a name that only one agent uses."""
     name, node = event.node, world.state.nodes[event.node]
-    if shared:
-        # Twins' boot ids take turns, and the scheduler's node may be either machine.
-        if DUPLICATED in node.conditions and event.type == "node.rebooted":
-            _restarted(world, name, matches.GRACE)
-        return
     if event.type == "agent.started":
         for match in (match for match in node.matches if match.acts_at > world.now + matches.GRACE):
             match.acts_at, world.unsettled[name] = world.now, None

@@ -156,6 +156,7 @@ class Core:
         if is_command:
             commands.apply(world, event)
         elif not event.data.get("drill"):
+            overrides.follow_twins(world, event)
             machines.hear(world, event)
         node.seen[:] = [*node.seen[1 - REMEMBERED_IDS :], digest]
         self._observe(event)
@@ -171,8 +172,8 @@ class Core:
             return
         node = world.enrol(name, None)
         shared = len(node.senders) > 1 and event.sender is not None
-        if event.source != "/engine":
-            overrides.follow_restarts(world, event, shared)
+        if event.source != "/engine" and not shared:
+            overrides.follow_restarts(world, event)
         if levels := conditions.levels_in(event):
             node.over_limit = False
             if node.remedies != levels.remedies and node.cordon:
