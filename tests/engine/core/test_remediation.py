@@ -784,6 +784,17 @@ def test_an_uncordon_that_came_during_the_drain_is_seen_before_the_step(mending,
     assert (rig.running(), rig.story()[-1]) == ({}, "called off run cycle")
 
 
+@pytest.mark.parametrize("count", [4, 5, 7])
+def test_an_outbreak_is_paged_though_it_is_being_mended(mending, count):
+    nodes = [f"n{number}" for number in range(count)]
+    rig = mending(nodes=nodes, receivers={"ops": PAGER})
+    for node in nodes:
+        rig.send("device.lost", node)
+    assert {notices.is_withheld(rig.state, key) for key in rig.state.notices} == {count < 5}
+    (people := People(rig)).wait(30)
+    assert len(people.texts()) == (count >= 5)
+
+
 def test_jobs_that_will_not_leave_do_not_stop_the_fleets_remedies(mending):
     rig = mending(remediation={"stop_after": 1})
     rig.tell(double_bit_error())

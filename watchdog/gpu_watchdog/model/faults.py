@@ -93,6 +93,7 @@ class Fault(BaseModel):
     quiet: float = Field(0, description="It has come back, so it must stay away for this long to be over")
     hardware: Hardware | None = None
     attempts: list[Attempt] = Field([], description="The remedies that were carried out")
+    one_of_many: bool = Field(False, description="Its wave has been as large as an outbreak")
     mending: bool = Field(False, description="The watchdog is mending it, or has, so it needs no page")
 
     @property

@@ -6,7 +6,17 @@ model/faults.py decides which belong together.
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, Sign
 from gpu_watchdog.model.events.catalog import typed
-from gpu_watchdog.model.faults import WAVE_GAP, WAVE_LENGTH, Fault, Hardware, Symptom, fault_for, kind_of, record_of
+from gpu_watchdog.model.faults import (
+    MANY,
+    WAVE_GAP,
+    WAVE_LENGTH,
+    Fault,
+    Hardware,
+    Symptom,
+    fault_for,
+    kind_of,
+    record_of,
+)
 from gpu_watchdog.model.state import Match, State
 from gpu_watchdog.model.subjects import FLEET
 
@@ -144,6 +154,9 @@ def _follow_wave(world: World, fault: Fault) -> None:
         wave = f"{kind} {first}"
         fault.waves = [*(each for each in fault.waves if each != wave), wave]
         world.index_fault(fault)
+        members = world.waves[wave]
+        for key in members if len(members) == MANY else [fault.id] * (len(members) > MANY):
+            world.state.faults.edit(key).one_of_many = True
 
 
 def _relapse_key(fault: Fault) -> str:

@@ -10,7 +10,6 @@ from gpu_watchdog.engine.core.updates import Update
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.actions import Notification
 from gpu_watchdog.model.events.base import SEVERITIES
-from gpu_watchdog.model.faults import MANY
 
 MAX_BATCH = 5000
 MAX_THREADS = 3
@@ -57,17 +56,12 @@ def due(world: World, receiver: str) -> dict[str | None, list[str]]:
     found: dict[str | None, list[str]] = {}
     by_fault = notices.takes_faults(world, receiver)
     for key in world.queues[receiver]:
-        if notices.is_withheld(world.state, key) and not _is_in_outbreak(world, key):
+        if notices.is_withheld(world.state, key):
             continue
         to = world.state.notices[key].to
         if (to is not None or receiver != OWNER) and not (by_fault and notices.is_early(world.state, key)):
             found.setdefault(to, []).append(key)
     return found
-
-
-def _is_in_outbreak(world: World, key: str) -> bool:
-    fault = world.state.faults[world.state.notices[key].notification.fault or ""]
-    return len(world.waves.get(fault.wave or "", ())) >= MANY
 
 
 def plan(world: World, receiver: str, to: str | None = None) -> Round:

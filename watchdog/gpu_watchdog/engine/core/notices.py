@@ -172,10 +172,10 @@ def remember_pagers(world: World) -> None:
 
 
 def is_withheld(state: State, key: str) -> bool:
-    """Whether it is a page about a fault that the watchdog is mending, or has just mended."""
+    """Whether it is a page about a fault that the watchdog is mending, or has just mended. No outbreak is."""
     notice = state.notices[key]
     fault = state.faults.get(notice.notification.fault or "")
-    if not (fault and fault.mending and PAGERS in state.memos):
+    if not (fault and fault.mending and not fault.one_of_many and PAGERS in state.memos):
         return False
     out, node = [each for each in fault.remaining if each.takes_node_out], state.nodes.get(fault.node)
     is_in_hand = bool(out) and (all(each.ended for each in out) or bool(node and node.ladder))
