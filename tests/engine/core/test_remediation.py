@@ -10,6 +10,7 @@ from gpu_watchdog.model.allocations import FORMAT, Allocation
 from gpu_watchdog.model.snapshot import Owner
 from support.core import HOOK
 from support.events import pci
+from support.mending import STEPS
 from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
 
 SLURM = {"kind": "slurm"}
@@ -725,7 +726,7 @@ def test_a_reboot_that_comes_late_is_verified_all_the_same(mending, status, endi
     assert rig.story()[-1] == ending
 
 
-@pytest.mark.parametrize("seconds", [120, 3000])
+@pytest.mark.parametrize("seconds", [120, 360, 448, 3000])
 @pytest.mark.parametrize(("step", "fault"), [("reset_gpu", double_bit_error), ("reboot", fall_off_the_bus)])
 def test_a_step_that_was_withdrawn_unread_is_offered_again_and_nothing_climbs(mending, step, fault, seconds):
     rig = mending()
@@ -736,6 +737,7 @@ def test_a_step_that_was_withdrawn_unread_is_offered_again_and_nothing_climbs(me
     assert rig.asked() == {}
     rig.wait(seconds)
     if seconds > 120:
+        rig.wait(1100)
         rig.reach(step)
     assert ((rig.asked() == before), list(rig.asked())) == (seconds == 120, [step])
     assert not [each for each in rig.story() if each.startswith("failed")]
@@ -793,6 +795,78 @@ def test_an_outbreak_is_paged_though_it_is_being_mended(mending, count):
     assert {notices.is_withheld(rig.state, key) for key in rig.state.notices} == {count < 5}
     (people := People(rig)).wait(30)
     assert len(people.texts()) == (count >= 5)
+
+
+def test_silence_does_not_overrule_the_agents_word_that_a_process_is_in_the_way(mending):
+    rig = mending()
+    rig.tell(fall_off_the_bus())
+    rig.wait(5)
+    rig.answer("idle", "failed", output="python (pid 8)")
+    rig.step(Heartbeats(silent={"n1": 60}))
+    for _ in range(10):
+        rig.wait(60, watching=False)
+    assert (rig.running(), rig.state.nodes["n1"].ladder.overdue) == ({}, True)
+
+
+def test_an_agent_that_is_back_before_the_step_is_asked_after_all(mending):
+    rig = mending(scheduler=SLURM)
+    rig.tell(fall_off_the_bus())
+    rig.wait(5)
+    rig.blocked["inspect"] = lambda task: Failed(task, "no answer", False)
+    rig.step(Heartbeats(silent={"n1": 60}))
+    rig.settle()
+    rig.step(Heartbeats(heard={"n1": {}}))
+    rig.blocked.clear()
+    rig.settle()
+    assert (list(rig.asked()), rig.called("scheduler_reboot")) == (["idle"], [])
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+@pytest.mark.parametrize("steps", [STEPS, ["reboot"]])
+def test_a_node_that_boots_past_the_timeout_is_neither_power_cycled_nor_returned_untested(mending, by_hand, steps):
+    rig = mending(remediation={"steps": steps})
+    rig.send("remediation.requested", gpu=None, by="ada") if by_hand else rig.send("device.lost")
+    rig.reach("reboot")
+    rig.answer("reboot")
+    rig.send("agent.stopped")
+    rig.wait(1810, watching=False)
+    rig.reboot()
+    rig.wait(1000 if steps != STEPS else 1)
+    assert (rig.cordoned, rig.running(), list(rig.asked())) == ({"n1"}, {}, ["selftest"] * (steps == STEPS))
+
+
+def test_a_step_that_a_failing_scheduler_kept_from_the_node_is_not_a_failure(mending):
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    rig.blocked["inspect"] = lambda task: Failed(task, "no answer", False)
+    rig.restart()
+    rig.wait(1030)
+    assert rig.story() == ["started reset_gpu", "called off reset_gpu", "started reset_gpu"]
+
+
+def test_a_driver_that_came_up_while_no_engine_ran_still_gets_its_test(mending):
+    rig = mending()
+    rig.tell(fall_off_the_bus())
+    rig.reach("reboot")
+    rig.reboot(cured=False)
+    rig.send("driver.unavailable", reason="not_loaded", condition="driver")
+    rig.core = Core(rig.state, rig.settings, rig.rules, "new")
+    rig.read("driver.recovered", condition="driver", conditions=[], answering=[pci(gpu) for gpu in range(8)])
+    rig.now += 2400
+    rig.settle()
+    assert list(rig.asked()) == ["selftest"]
+
+
+def test_a_page_for_a_hung_node_does_not_end_a_persons_request(mending):
+    rig = mending(scheduler=SLURM)
+    rig.blocked["evict"] = lambda task: Draining(task, "job 12 of ada")
+    rig.step(Heartbeats(silent={"n1": 100}))
+    rig.send("remediation.requested", gpu=None, by="ada")
+    rig.blocked.clear()
+    rig.settle()
+    rig.wait(1810, watching=False)
+    assert list(rig.running()) == ["cycle"]
 
 
 def test_jobs_that_will_not_leave_do_not_stop_the_fleets_remedies(mending):

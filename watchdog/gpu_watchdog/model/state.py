@@ -178,6 +178,7 @@ class Ladder(BaseModel):
     attempts: list[Attempt] = Field([], description="During a rung, that is the last")
     step: Step | None = None
     withdrawn: bool = Field(False, description="The step is not to be sent for now, and may have been carried out")
+    delayed: bool = Field(False, description="The step has been kept from the node for a time")
     waits_for: str | None = Field(None, description="What holds the stage up. Once `exhausted`, why it gave up")
     hindered: bool = Field(False, description="It waits for more than its turn, as under a hold")
     called_off: str | None = Field(None, description="Why the latest rung was, until the next begins")
@@ -189,6 +190,8 @@ class Ladder(BaseModel):
     to_do: list[Action] = Field([], description="What is left of the drain")
     empty: bool = Field(False, description="The whole node has been drained under this cordon")
     idle_at: float | None = Field(None, description="When the agent last said that no process is in the way")
+    occupied: bool = Field(False, description="The agent's last word was that a process is in the way")
+    may_yet_boot: bool = Field(False, description="The latest step failed only for want of a new boot")
     treated: float = Field(0, description="When the latest step took effect")
     test_at: float | None = Field(None, description="When to ask for the self-test. None once it has passed")
     starting: bool = Field(False, description="After a boot, the driver or the fabric has yet to come up")

@@ -20,7 +20,7 @@ def enter(world: World, name: str, ladder: Ladder, stage: LadderStage, seconds: 
     world.state.nodes.edit(name)
     ladder.stage, ladder.since, ladder.due = stage, world.now, None if seconds is None else world.now + seconds
     ladder.step = ladder.waits_for = None
-    ladder.withdrawn = ladder.starting = ladder.hindered = False
+    ladder.withdrawn = ladder.delayed = ladder.starting = ladder.hindered = False
     (world.mending.add if ladder.is_busy else world.mending.discard)(name)
     world.unsettled[name] = None
     world.finishing.add(name)
@@ -86,7 +86,7 @@ def end_request(world: World, name: str, reason: str) -> None:
 def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
     step, was_blocked = ladder.attempts[-1].step if ladder.attempts else None, ladder.stage == "drain"
     ladder.attempts = [each for each in ladder.attempts if each.acted is not None]
-    if ladder.unproven:
+    if ladder.unproven or ladder.may_yet_boot:
         # The rules' own evidence would return a node that has not passed its test.
         for match in world.state.nodes[name].matches:
             if rungs.is_fault(match) and not (match.overridden or match.policy.manual):

@@ -88,6 +88,8 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
         if back := [each for each in present if each.policy.remedy and rungs.treats(ladder.attempts[-1], each)]:
             return ladders.fail(world, name, ladder, f"the fault came back: {back[0].message}")
         return ladders.enter(world, name, ladder, "waiting")
+    if rung_stages.has_booted_late(node, ladder):
+        return _test_anyway(world, name, ladder, has_turn)
     needed, hindrance = rungs.is_needed(world, name, ladder), rungs.hindrance(world, name)
     ahead = rungs.ahead(world, name, ladder) if needed else []
     ladder.overdue |= world.now >= ladder.patience
@@ -96,11 +98,11 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
             ladders.tell_faults(world, name, ladder, mending=False)
             return ladders.close(world, name, reason)
         return ladders.give_up(world, name, ladder, reason)
-    if ahead and not hindrance and rungs.lacks_agent(world, name, ahead[0], ladder.empty):
+    if ahead and not hindrance and rungs.lacks_agent(world, name, ladder, ahead[0]):
         hindrance, ladder.overdue = rung_stages.AGENT_IS_SILENT, True
     ladder.waits_for = hindrance if needed or ladder.owes_test else None
     ladder.hindered = bool(ladder.waits_for) and (rungs.is_ours(world, node) or not _is_or_will_be_ours(world, node))
-    if ladder.request and ladder.overdue:
+    if ladder.request and world.now >= ladder.patience:
         return ladders.give_up(world, name, ladder, f"the remedy could not start: {hindrance or 'its turn never came'}")
     # With no fault to see, nothing else would cordon the node again, or end its incidents.
     is_stuck = world.now >= ladder.patience or not (present or ladder.request or node.cordon)
@@ -127,7 +129,7 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
 
 
 def _test_anyway(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
-    """The fault has gone after a step that seemed to fail, such as a reboot that came late."""
+    """After a step that seemed to fail, the node has rebooted or its fault has gone."""
     node, attempt, hindrance = world.state.nodes[name], ladder.attempts[-1], rung_stages.why_wait(world, name)
     if hindrance and (rungs.is_a_persons(node) or world.now >= ladder.patience):
         ladder.unproven = not rungs.is_a_persons(node)

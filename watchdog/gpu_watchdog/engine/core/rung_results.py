@@ -41,7 +41,8 @@ def _listed_processes(world: World, name: str, ladder: Ladder, answer: TaskCompl
     elsewhere = tuple(answer.elsewhere[:_MAX_OWNERS])
     ladder.work = GpuWork(indices=ladder.work.indices, owners=tuple(owners[:_MAX_OWNERS]), elsewhere=elsewhere)
     _drained(ladder)
-    if answer.status != "passed":
+    ladder.occupied = answer.status != "passed"
+    if ladder.occupied:
         ladder.waits_for = one_line(answer.output, 300) or None
         rest = [action for action in ladder.to_do if action != "evict"]
         ladder.to_do = ["evict", "idle", *rest] if world.settings.scheduler else ["idle"]

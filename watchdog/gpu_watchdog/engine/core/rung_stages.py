@@ -63,7 +63,7 @@ def step_failed(world: World, name: str, ladder: Ladder, error: str) -> None:
 
 def start_verifying(world: World, name: str, ladder: Ladder) -> None:
     ladders.enter(world, name, ladder, "verify", SETTLES_WITHIN * world.settings.silent_after)
-    ladder.treated, ladder.test_at = world.now, world.now
+    ladder.treated, ladder.test_at, ladder.may_yet_boot = world.now, world.now, False
 
 
 def begin(world: World, name: str, ladder: Ladder, ahead: list[Attempt]) -> None:
@@ -95,12 +95,12 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
     ahead = rungs.ahead(world, name, ladder)
     if not ahead or ahead[0].step != attempt.step:
         return ladders.call_off(world, name, ladder, "the fault needs another step")
-    if rungs.lacks_agent(world, name, attempt, ladder.empty):
+    if rungs.lacks_agent(world, name, ladder, attempt):
         return ladders.call_off(world, name, ladder, AGENT_IS_SILENT)
-    if SILENT in node.conditions:
+    if is_silent := SILENT in node.conditions:
         # The scheduler's drain has to do. On a machine that hangs, it may never end.
         ladder.overdue |= ladder.to_do[:1] == ["evict"] and ladder.waits_for is not None
-        if ladder.to_do[:1] == ["idle"] or (not ladder.to_do and ladder.idle_at is not None):
+        if ladder.to_do[:1] == ["idle"]:
             ladder.step, ladder.idle_at, ladder.to_do = None, None, []
             confirm_cordon(node)
     if world.now >= (ladder.due or 0):
@@ -114,7 +114,7 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
     assert node.cordon
     if _is_asked(world, ladder) or node.cordon.phase == "applying" or node.cordon.in_doubt:
         return None
-    if not ladder.to_do and ladder.idle_at is not None and world.now > ladder.idle_at + IDLE_FOR:
+    if not (ladder.to_do or is_silent) and world.now > (ladder.idle_at or 0) + IDLE_FOR:
         ladder.to_do = ["idle"]
     if ladder.to_do:
         node.clients_stopped |= ladder.to_do[0] == "stop_clients"
@@ -124,10 +124,12 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
 
 def _why_stop(world: World, name: str, ladder: Ladder) -> str | None:
     """Why a rung that has begun must not go on to its step."""
-    cordon = world.state.nodes[name].cordon
+    node = world.state.nodes[name]
+    if has_booted_late(node, ladder):
+        return "the node has rebooted after all"
     if reason := why_wait(world, name) or rungs.why_a_person(world, name, ladder):
         return reason
-    if cordon and cordon.id != ladder.cordon:
+    if node.cordon and node.cordon.id != ladder.cordon:
         return "the node was back in service for a moment"
     return None if rungs.is_needed(world, name, ladder) else "the fault has gone by itself"
 
@@ -142,6 +144,7 @@ def _send(world: World, name: str, ladder: Ladder) -> None:
     seconds = world.settings.commands[command].timeout + 60 if action == "run" else _TAKES[action]
     ladders.enter(world, name, ladder, "act", seconds)
     attempt.acted, ladder.empty = world.now, ladder.empty or not attempt.gpus
+    ladder.may_yet_boot = False
     ladder.sender = next(reversed(node.senders), sender_of("", node.boot))
     ladder.step = step = Step(id=world.new_id(), action=action, target=command)
     if action == "run":
@@ -159,11 +162,14 @@ def _act(world: World, name: str, ladder: Ladder) -> None:
     if action != "run" and has_rebooted(node, ladder):
         start_verifying(world, name, ladder)
     elif world.now < (ladder.due or 0):
-        if ladder.withdrawn and not reason:
+        if reason:
+            ladder.withdrawn = True
+        elif ladder.withdrawn and world.now < ladder.since + EXPIRES_AFTER / 2:
+            ladder.withdrawn = False
             confirm_cordon(node)
-        ladder.withdrawn = bool(reason)
-    elif reason and _was_not_begun(world, name, ladder):
-        ladders.call_off(world, name, ladder, reason)
+        ladder.delayed |= ladder.withdrawn or bool(node.cordon and node.cordon.in_doubt)
+    elif action != "run" and (reason or ladder.delayed) and _was_not_begun(world, name, ladder):
+        ladders.call_off(world, name, ladder, reason or "it did not reach the node in time")
     elif action == "reset_gpu":
         step_failed(world, name, ladder, "the agent did not answer")
     else:
@@ -184,12 +190,10 @@ def _boot(world: World, name: str, ladder: Ladder) -> None:
     # A command need not reboot the node.
     if has_rebooted(node, ladder) or (is_still_up and ladder.attempts[-1].step != "reboot"):
         start_verifying(world, name, ladder)
-    elif is_still_up:
-        ladders.fail(world, name, ladder, "the node did not reboot")
-    elif world.now >= (ladder.due or 0):
-        waited = format_duration(world.remediation.reboot_timeout)
-        ladder.unproven = True
-        ladders.fail(world, name, ladder, f"the node did not come back within {waited}")
+    elif is_still_up or world.now >= (ladder.due or 0):
+        ladder.may_yet_boot, waited = True, format_duration(world.remediation.reboot_timeout)
+        missed = "reboot" if is_still_up else f"come back within {waited}"
+        ladders.fail(world, name, ladder, f"the node did not {missed}")
     else:
         ladders.wake_at(world, name, begins_by)
 
@@ -198,11 +202,8 @@ def _verify(world: World, name: str, ladder: Ladder) -> None:
     node, attempt, hindrance = world.state.nodes[name], ladder.attempts[-1], why_wait(world, name)
     if hindrance:
         ladder.step, ladder.waits_for = None, hindrance
-    if not attempt.gpus and ladder.starting != (starting := any(map(_is_starting, node.conditions.values()))):
-        # A driver may be built at boot. The links get their time once it is up.
-        latest = ladder.treated + world.remediation.reboot_timeout
-        ladder.starting = starting
-        ladder.due = latest if starting else min(world.now, latest) + SETTLES_WITHIN * world.settings.silent_after
+    if not attempt.gpus:
+        _allow_for_start(world, node, ladder)
     present = [each for each in rungs.lasting(world, name, ladder) if rungs.treats(attempt, each)]
     treatable = [each for each in present if each.policy.remedy]
     is_tested = ladder.test_at is None
@@ -226,6 +227,16 @@ def _verify(world: World, name: str, ladder: Ladder) -> None:
             ladders.wake_at(world, name, ladder.test_at)
         elif not blind:
             _ask(world, ladder, "selftest")
+
+
+def _allow_for_start(world: World, node: NodeState, ladder: Ladder) -> None:
+    """A driver may be built at boot. The links get their time once it is up."""
+    is_starting = any(map(_is_starting, node.conditions.values()))
+    latest = ladder.treated + world.remediation.reboot_timeout
+    if is_starting and world.now < latest:
+        ladder.starting, ladder.due = True, max(latest, ladder.due or 0)
+    elif ladder.starting and not is_starting:
+        ladder.starting, ladder.due = False, world.now + SETTLES_WITHIN * world.settings.silent_after
 
 
 STAGES: dict[LadderStage, Callable[[World, str, Ladder], None]] = {
@@ -252,6 +263,10 @@ def _is_starting(condition: Event) -> bool:
 
 def is_away(node: NodeState) -> bool:
     return node.stopped or SILENT in node.conditions
+
+
+def has_booted_late(node: NodeState, ladder: Ladder) -> bool:
+    return ladder.may_yet_boot and has_rebooted(node, ladder)
 
 
 def has_rebooted(node: NodeState, ladder: Ladder) -> bool:

@@ -68,16 +68,17 @@ def ahead(world: World, name: str, ladder: Ladder) -> list[Attempt]:
         if allows(allowed, rung) and (can_reset or rung != "reset_gpu")
     ]
     # A machine that hangs cannot reboot itself.
-    if left[1:] and left[0].step == "reboot" and lacks_agent(world, name, left[0]):
+    if left[1:] and left[0].step == "reboot" and lacks_agent(world, name, ladder, left[0]):
         return left[1:] if world.settings.scheduler else left
     return left
 
 
-def lacks_agent(world: World, name: str, attempt: Attempt, is_empty: bool = False) -> bool:
+def lacks_agent(world: World, name: str, ladder: Ladder, attempt: Attempt) -> bool:
     """Whether the step cannot go ahead, as the agent is silent. With no scheduler, only it knows of jobs."""
     if SILENT not in world.state.nodes[name].conditions:
         return False
-    return action_of(world, attempt) not in FROM_OUTSIDE or not (world.settings.scheduler or is_empty)
+    is_drained = (world.settings.scheduler or ladder.empty) and not ladder.occupied
+    return action_of(world, attempt) not in FROM_OUTSIDE or not is_drained
 
 
 def action_of(world: World, attempt: Attempt) -> Action:
