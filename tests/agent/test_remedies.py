@@ -254,7 +254,7 @@ async def test_a_reset_waits_for_a_selftest_on_another_gpu_and_is_refused_if_tha
     assert answer["status"] == "refused" and "still using the driver" in answer["output"]
     await node.ask("reset_gpu", [sick])
     assert (await node.rest(20), node.nvml.smi.calls) == ([], [])
-    command.process.send_signal(signal.SIGINT)
+    command.process.send_signal(signal.SIGTERM)
     assert (await node.until("task.completed"))[-1].data["status"] == "passed"
 
 

@@ -33,7 +33,7 @@ async def test_an_incident_a_silence_and_the_history_outlast_an_upgrade(any_flee
 
     await fleet.start_engine()
     [row] = cli.json("status", config=fleet.config)
-    assert [row | {"ends": None}] == [each | {"ends": None, "fault": row["fault"]} for each in before]
+    assert [row | {"ends": None}] == [each | {"ends": None, "fault": row["fault"], "remedy": None} for each in before]
     assert [each["reason"] for each in cli.json("silence", "list", config=fleet.config)] == ["kept"]
     assert cli.json("events", config=fleet.config)[: len(history)] == history
     standby = cli.run("engine", config=fleet.config, env=release_env)
