@@ -9,7 +9,7 @@ from simulation.seeds import broken_promise
 
 
 # Odd seeds have no remediation. The high ones once found a fault in the engine.
-@pytest.mark.parametrize("seed", [*range(1, 32, 2), 954, 1379, 2902, 5055, 8367, 8915, 9141])
+@pytest.mark.parametrize("seed", [*range(1, 32, 2), 954, 1379, 2902, 4260, 5055, 8367, 8915, 9141])
 def test_the_promises_hold(seed):
     assert broken_promise(seed) is None
 

@@ -191,7 +191,7 @@ class Ladder(BaseModel):
     empty: bool = Field(False, description="The whole node has been drained under this cordon")
     idle_at: float | None = Field(None, description="When the agent last said that no process is in the way")
     occupied: bool = Field(False, description="The agent's last word was that a process is in the way")
-    may_yet_boot: bool = Field(False, description="The latest step failed only for want of a new boot")
+    may_yet_boot: bool = Field(False, description="A step has failed only for want of a new boot")
     treated: float = Field(0, description="When the latest step took effect")
     test_at: float | None = Field(None, description="When to ask for the self-test. None once it has passed")
     starting: bool = Field(False, description="After a boot, the driver or the fabric has yet to come up")

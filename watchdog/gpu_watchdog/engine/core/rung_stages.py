@@ -144,7 +144,6 @@ def _send(world: World, name: str, ladder: Ladder) -> None:
     seconds = world.settings.commands[command].timeout + 60 if action == "run" else _TAKES[action]
     ladders.enter(world, name, ladder, "act", seconds)
     attempt.acted, ladder.empty = world.now, ladder.empty or not attempt.gpus
-    ladder.may_yet_boot = False
     ladder.sender = next(reversed(node.senders), sender_of("", node.boot))
     ladder.step = step = Step(id=world.new_id(), action=action, target=command)
     if action == "run":
