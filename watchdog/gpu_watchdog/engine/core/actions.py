@@ -1,8 +1,7 @@
 """Turns what a node's incidents require into stored steps, and starts each through one gate.
 
-A node's plan is a list: cordon, drain, then each command in turn. Checks and requeues run beside it, and
-the ladder keeps a step of its own. Workers carry out the steps that are under way, and never decide
- for themselves whether they may.
+A node's plan is a list: cordon, drain, then each command in turn. Checks and requeues run beside it, and the ladder
+keeps a step of its own. Workers carry out the steps that are under way, and never decide whether they may.
 """
 
 from collections.abc import Iterator
