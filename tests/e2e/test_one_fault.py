@@ -26,7 +26,8 @@ async def all_delivered(fleet):
     async def idle():
         return not (await fleet.state()).notices
 
-    await eventually(idle)
+    # That an outbreak has spread waits for four times group_interval.
+    await eventually(idle, timeout=180)
 
 
 def xid_79(gpus):

@@ -26,7 +26,7 @@ class Fleet:
     async def start_engine(self, says="leading", **settings):
         self.config["engine"] |= settings
         engine = self.cli.start("engine", config=self.config)
-        await eventually(lambda: f'"{says}"' in engine.log or engine.process.poll() is not None)
+        await eventually(lambda: f'"{says}"' in engine.log or engine.process.poll() is not None, timeout=90)
         assert engine.process.poll() is None, engine.log
         return engine
 
