@@ -227,7 +227,12 @@ async def test_a_fault_that_survives_every_rung_ends_with_a_person_once(site, sl
     site.cuda.script(gpu := site.gpus[0], stuck_at=70_000)
     double_bit_error(gpu)
     await site.until("remediation.exhausted")
-    await eventually(lambda: pagerduty.pages and any("Needs a person" in each.text for each in to(slack, "ops")))
+
+    # A stop between sending a message and recording that would repeat it.
+    async def all_recorded():
+        return not (await site.fleet.state()).notices
+
+    await eventually(all_recorded)
     site.engine.stop()
     await site.fleet.start_engine()
     steps = ["reset_gpu", "reboot", "run power-cycle"]
