@@ -86,7 +86,6 @@ def why_no_step(node: NodeState, steps: list[str]) -> str | None:
 
 def _why_not(world: World, name: str) -> str | None:
     """None if the fault has gone, and there is nothing to mend."""
-    assert world.settings.remediation
     ladder = Ladder(since=world.now, rule="", cause="")
     if not any(match.stage == "active" for match in rungs.faults(world, name)):
         return None
@@ -97,7 +96,7 @@ def _why_not(world: World, name: str) -> str | None:
     if rungs.ahead(world, name, ladder):
         return rungs.hindrance(world, name)
     node = world.state.nodes[name]
-    return why_no_step(node, world.settings.remediation.rungs) or (
+    return why_no_step(node, world.remediation.rungs) or (
         "no step that can cure the fault is in both engine.remediation.steps and its agent.remedies"
     )
 

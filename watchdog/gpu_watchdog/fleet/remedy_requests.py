@@ -15,7 +15,7 @@ from gpu_watchdog.model.events.commands import RemediationRequested
 from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.remedies import Attempt
 from gpu_watchdog.model.snapshot import Gpu
-from gpu_watchdog.model.state import SILENT, Cordon
+from gpu_watchdog.model.state import Cordon
 
 
 class Preview(NamedTuple):
@@ -25,8 +25,7 @@ class Preview(NamedTuple):
 
 def step_named(world: World, name: str) -> str:
     """`name` is `reset_gpu`, `reboot` or a command's name."""
-    assert world.settings.remediation
-    ladder = world.settings.remediation.rungs
+    ladder = world.remediation.rungs
     if step := next((each for each in (name, f"run {name}") if each in ladder), None):
         return step
     names = [each.removeprefix("run ") for each in ladder]
@@ -62,7 +61,7 @@ def preview(world: World, command: RemediationRequested, is_cordoned: bool) -> P
     notes = ["This ends the override: the node is cordoned again."] * node.is_overridden
     if phase == "waiting" or (phase is None and not world.budget.has_room(node.labels)):
         notes.append("It has to wait for a place in the cordon budget.")
-    if node.stopped or SILENT in node.conditions:
+    if node.is_away:
         notes.append("Its agent is not reporting. Only a command or a reboot through Slurm can go ahead without it.")
     remediation.requested(world, event := Event.of(command, world.now), command)
     if node.ladder is None or node.ladder.cause != event.id:
@@ -79,8 +78,7 @@ def preview(world: World, command: RemediationRequested, is_cordoned: bool) -> P
 
 def _check_steps(world: World, command: RemediationRequested, first: str | None) -> None:
     """The engine would go on to a harsher step than the person asked for."""
-    assert world.settings.remediation
-    ladder, wanted = world.settings.remediation.rungs, command.step or ("reset_gpu" if command.gpus else None)
+    ladder, wanted = world.remediation.rungs, command.step or ("reset_gpu" if command.gpus else None)
     if first and wanted in (None, first):
         return
     if wanted and wanted not in ladder:

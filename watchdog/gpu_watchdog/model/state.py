@@ -200,6 +200,10 @@ class Ladder(BaseModel):
     overdue: bool = Field(False, description="It has waited for so long that a person is to be paged")
 
     @property
+    def carried_out(self) -> list[Attempt]:
+        return [each for each in self.attempts if each.acted is not None]
+
+    @property
     def is_busy(self) -> bool:
         """It counts towards `at_once`."""
         return self.stage in ("drain", "act", "boot", "verify")
@@ -212,7 +216,7 @@ class Ladder(BaseModel):
     @property
     def owes_test(self) -> bool:
         """A step has been carried out, and the node has not been verified since."""
-        done = [each for each in self.attempts if each.acted is not None]
+        done = self.carried_out
         return self.stage in ("waiting", "drain") and bool(done) and done[-1].outcome == "failed"
 
     @property
@@ -284,7 +288,12 @@ class NodeState(BaseModel):
     @property
     def is_living(self) -> bool:
         """Whether it counts towards the size of the fleet."""
-        return not self.stopped and SILENT not in self.conditions and self.presence in (None, "up", "down")
+        return not self.is_away and self.presence in (None, "up", "down")
+
+    @property
+    def is_away(self) -> bool:
+        """Its agent has stopped or fallen silent."""
+        return self.stopped or SILENT in self.conditions
 
     @property
     def is_missing(self) -> bool:

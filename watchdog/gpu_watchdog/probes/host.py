@@ -25,7 +25,7 @@ _SILENT_POLLS = 3
 _OWNERS_EVERY = 60
 _REATTACH = 60.0
 # The kernel keeps 15 characters of "nvidia-cuda-mps-server".
-_MPS_SERVER = "nvidia-cuda-mps"
+MPS_SERVER = "nvidia-cuda-mps"
 
 
 def read_boot_id(host_root: Path) -> str | None:
@@ -175,7 +175,7 @@ class HostProbe:
         if reading.owners:
             added["owners"] = owners = [self._owner(listed) for listed in reading.owners]
             # The server stays when its clients have gone.
-            if reading.sharing != "mig" and any(owner.process == _MPS_SERVER for owner in owners):
+            if reading.sharing != "mig" and any(owner.process == MPS_SERVER for owner in owners):
                 added["sharing"] = "mps"
         return reading.model_copy(update=added)
 

@@ -15,6 +15,7 @@ from gpu_watchdog.model.events.remedies import TaskCompleted
 from gpu_watchdog.model.records import Task
 from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.model.text import listing, one_line, stamp
+from gpu_watchdog.probes.host import MPS_SERVER
 from gpu_watchdog.probes.owners import Owners
 from gpu_watchdog.probes.sysfs import read_text
 from gpu_watchdog.signals.sharing import MAX_OWNERS
@@ -22,8 +23,6 @@ from gpu_watchdog.signals.state import Slot
 
 LONGEST_WAIT = 60.0
 _MAX_ELSEWHERE = 256
-# The kernel keeps 15 characters of "nvidia-cuda-mps-server".
-_MPS_SERVER = "nvidia-cuda-mps"
 
 
 class Use(NamedTuple):
@@ -80,7 +79,7 @@ class Idle:
             found = here if not uuids or slot.gpu.uuid in uuids else elsewhere
             found |= {owner.pid: owner for owner in (self._unlisted(slot) if owners is None else owners)}
         # The server stays when its clients have gone. It blocks a reset, but is no work that a reboot would lose.
-        if step != "reset_gpu" and all(owner.process == _MPS_SERVER for owner in here.values()):
+        if step != "reset_gpu" and all(owner.process == MPS_SERVER for owner in here.values()):
             here = {}
         obstacle = listing(((_in_words(owner), 1) for owner in here.values()), 400)
         if until := self._poller.paused_until():

@@ -85,7 +85,7 @@ def end_request(world: World, name: str, reason: str) -> None:
 
 def give_up(world: World, name: str, ladder: Ladder, reason: str) -> None:
     step, was_blocked = ladder.attempts[-1].step if ladder.attempts else None, ladder.stage == "drain"
-    ladder.attempts = [each for each in ladder.attempts if each.acted is not None]
+    ladder.attempts = ladder.carried_out
     if ladder.unproven or ladder.may_yet_boot:
         # The rules' own evidence would return a node that has not passed its test.
         for match in world.state.nodes[name].matches:
@@ -159,7 +159,7 @@ def tell_faults(world: World, name: str, ladder: Ladder, mending: bool | None = 
         if is_out and not fault.drill and fault.id not in ladder.faults:
             ladder.faults.append(fault.id)
     ladder.faults = [key for key in ladder.faults if key in world.state.faults]
-    attempts = [each.model_copy() for each in ladder.attempts if each.acted is not None]
+    attempts = [each.model_copy() for each in ladder.carried_out]
     for fault in (world.state.faults[key] for key in ladder.faults if world.state.faults[key].remaining):
         if fault.attempts != attempts or mending not in (None, fault.mending):
             world.state.faults.edit(fault.id)

@@ -64,7 +64,7 @@ def _arrive(node: NodeState, event: Event, key: str) -> Sender:
     # Nothing is missed if this is the first event of its boot, or an older engine has read the others.
     if event.type == "node.rebooted" or node.unnumbered:
         sender.sequence = event.agentseq or 0
-    if len(node.senders) == 1 and (node.stopped or SILENT in node.conditions):
+    if len(node.senders) == 1 and node.is_away:
         node.senders.clear()
     elif len(node.senders) == _MAX_SENDERS:
         node.senders.popitem()

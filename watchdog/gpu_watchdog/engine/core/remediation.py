@@ -29,7 +29,7 @@ def advance(world: World, name: str, has_turn: bool = False) -> None:
     world.state.nodes.edit(name)
     if world.settings.scheduler is None and ladder.stage not in ("act", "boot"):
         # Nothing keeps jobs off a machine that is up.
-        ladder.empty &= rung_stages.is_away(node)
+        ladder.empty &= node.is_away
     if ladder.stage in ("waiting", "probation", "simulated"):
         _choose(world, name, ladder, has_turn)
     elif ladder.stage in rung_stages.STAGES:
@@ -54,7 +54,7 @@ def requested(world: World, event: Event, command: RemediationRequested) -> None
     name, node = event.node, world.state.nodes.edit(event.node)
     if world.settings.remediation is None or node.is_held:
         return
-    if (old := node.ladder) and (old.is_busy or (world.only_shows_remedies and _was_tried(old))):
+    if (old := node.ladder) and (old.is_busy or (world.only_shows_remedies and old.carried_out)):
         return
     matches.end_override(world, name)
     if not any(rungs.takes_out(match) for match in node.matches):
@@ -94,7 +94,7 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
     ahead = rungs.ahead(world, name, ladder) if needed else []
     ladder.overdue |= world.now >= ladder.patience
     if reason := rungs.why_a_person(world, name, ladder) or (needed and not ahead and "no step is left to try"):
-        if ladder.stage == "simulated" or not (_was_tried(ladder) or ladder.request):
+        if ladder.stage == "simulated" or not (ladder.carried_out or ladder.request):
             ladders.tell_faults(world, name, ladder, mending=False)
             return ladders.close(world, name, reason)
         return ladders.give_up(world, name, ladder, reason)
@@ -143,16 +143,12 @@ def _test_anyway(world: World, name: str, ladder: Ladder, has_turn: bool) -> Non
 
 
 def _pretend(world: World, name: str, ladder: Ladder, ahead: list[Attempt]) -> None:
-    if _was_tried(ladder):
+    if ladder.carried_out:
         ladder.waits_for = "the engine is in a dry run"
     elif [each.step for each in ladder.attempts] != [ahead[0].step]:
         ladder.attempts, ladder.request = [], None
         ladders.begin(world, name, ladder, ahead, dry_run=True)
         ladders.end_request(world, name, "it is a dry run")
-
-
-def _was_tried(ladder: Ladder) -> bool:
-    return any(each.acted is not None for each in ladder.attempts)
 
 
 def _is_silenced(world: World, match: Match) -> bool:

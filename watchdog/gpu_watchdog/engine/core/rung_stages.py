@@ -179,13 +179,13 @@ def _act(world: World, name: str, ladder: Ladder) -> None:
 def _was_not_begun(world: World, name: str, ladder: Ladder) -> bool:
     """The agent answers every step that it begins. But a fault that has gone speaks for a reset."""
     node = world.state.nodes[name]
-    is_heard = node.is_known_whole and not is_away(node) and ladder.sender in node.senders
+    is_heard = node.is_known_whole and not node.is_away and ladder.sender in node.senders
     return is_heard and (rungs.is_needed(world, name, ladder) or not ladder.attempts[-1].gpus)
 
 
 def _boot(world: World, name: str, ladder: Ladder) -> None:
     node, begins_by = world.state.nodes[name], ladder.since + SETTLES_WITHIN * world.settings.silent_after
-    is_still_up = world.now >= min(begins_by, ladder.due or 0) and node.is_known_whole and not is_away(node)
+    is_still_up = world.now >= min(begins_by, ladder.due or 0) and node.is_known_whole and not node.is_away
     # A command need not reboot the node.
     if has_rebooted(node, ladder) or (is_still_up and ladder.attempts[-1].step != "reboot"):
         start_verifying(world, name, ladder)
@@ -258,10 +258,6 @@ def _is_asked(world: World, ladder: Ladder) -> bool:
 def _is_starting(condition: Event) -> bool:
     joins = condition.type == "fabric.unhealthy" and condition.data.get("reason") in FABRIC_JOINING
     return joins or condition.type == "driver.unavailable"
-
-
-def is_away(node: NodeState) -> bool:
-    return node.stopped or SILENT in node.conditions
 
 
 def has_booted_late(node: NodeState, ladder: Ladder) -> bool:

@@ -51,7 +51,7 @@ def ahead(world: World, name: str, ladder: Ladder) -> list[Attempt]:
     """The steps that are left for this node, the next first."""
     settings, request = world.remediation, ladder.request
     rungs, present = settings.rungs, [each for each in lasting(world, name, ladder) if each.policy.remedy]
-    done = [each for each in ladder.attempts if each.acted is not None]
+    done = ladder.carried_out
     least = request.step if request and request.step else None
     if least is None and any(match.policy.remedy == "reboot" for match in present):
         least = "reboot"
