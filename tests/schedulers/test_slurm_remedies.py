@@ -205,7 +205,6 @@ async def test_a_job_that_is_cancelled_just_before_its_requeue_stays_cancelled(s
 async def test_our_drain_and_mark_outlast_each_reboot_which_runs_once(slurm, watchdog, open_adapter):
     await watchdog.cordon("n1", "c1", "lost")
     for count in (1, 2):
-        slurm.wait_past_boot("n1")
         assert await watchdog.reboot("n1") and await watchdog.reboot("n1")
         slurm.daemons.wait_until(lambda count=count: slurm.reboots("n1") == count)
         assert await watchdog.reboot("n1")

@@ -76,7 +76,6 @@ class SlurmCluster:
         self.env = {"SLURM_CONF": str(self.conf), "PATH": f"{self.bin}:{os.environ['PATH']}"}
         """What Slurm's programs need in their environment to reach this cluster."""
         self._gpus = dict.fromkeys(NODES, 8)
-        self._booted = {}
 
     def start(self, return_to_service=1, resume_timeout=600):
         folder = self.folder
@@ -207,9 +206,11 @@ class SlurmCluster:
         time.sleep(1.05 - time.time() % 1)
         started = self._field(node, "SlurmdStartTime")
         self._start_slurmd(node, *["-b"] * booted)
-        if booted:
-            self._booted[node] = time.time()
         self.daemons.wait_until(lambda: self._field(node, "SlurmdStartTime") not in (started, "None"))
+        if booted:
+            # A real slurmd starts long after the boot. Within a second of it, Slurm's rounding may take the boot for
+            # the answer to the next request to reboot, or for an unexpected one after the node is resumed.
+            time.sleep(2.05 - time.time() % 1)
 
     def reboot(self, node, *arguments, gpus=8):
         """`scontrol reboot` with these arguments, on a node that has no job. Returns when the node is back."""
@@ -220,12 +221,7 @@ class SlurmCluster:
         """How often the node's slurmd has run the RebootProgram in this test. `finish_reboot` brings the node back."""
         return (self.folder / "reboots").read_text().split().count(node)
 
-    def wait_past_boot(self, node):
-        """Slurm would take a boot in the same second for the answer to a request to reboot."""
-        self.daemons.wait_until(lambda: time.time() >= int(self._booted.get(node, 0)) + 2)
-
     def request_reboot(self, node, *arguments):
-        self.wait_past_boot(node)
         self.run("scontrol", "reboot", *arguments, node)
 
     def finish_reboot(self, node, gpus=8):
@@ -283,8 +279,6 @@ class SlurmCluster:
             if self.reason(node):
                 # No command erases a reason, but this one reads as if there were none.
                 self.update(node, "reason=none")
-        for node in NODES:
-            self.wait_past_boot(node)
         (self.folder / "reboots").write_text("")
 
 
