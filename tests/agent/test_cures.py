@@ -10,6 +10,7 @@ from gpu_watchdog.engine.core.status_text import how_it_ends
 from gpu_watchdog.model.events.catalog import typed
 from gpu_watchdog.rules.loading import SHIPPED, load_rules
 from support.machines import HOUR
+from support.rdma import RdmaCard
 
 AMD = "amdgpu 0000:c1:00.0: amdgpu:"
 UVM = "NVRM: nvGpuOpsReportFatalError: uvm encountered global fatal error 0x60, requiring os reboot to recover."
@@ -63,12 +64,19 @@ FAULTS = {
     "repeated-contained-ecc": [lambda machine, gpu: (gpu.xid(94, detail=CONTAINED), gpu.ecc(uncorrected=1))],
     "memory-repair-failed": [sets(rows_failed=1)],
     "gpu-too-hot": [sets(celsius=91)],
+    "port-down": [lambda machine, gpu: machine.port.down(), lambda machine, gpu: machine.port.remove()],
+    "port-flapping": [lambda machine, gpu: machine.port.flap()],
 }
 RULES = {rule.spec.name: rule for rule in load_rules([SHIPPED]) if rule.policy.cordon}
 
 
 async def reboot(machine, gpu):
-    await machine.reboot(lambda: machine.sysfs.bind("0000:c1:00.0", "amdgpu"))
+    def meanwhile():
+        machine.sysfs.bind("0000:c1:00.0", "amdgpu")
+        if not machine.port.card.exists():
+            machine.port = RdmaCard(machine.sysfs, 0)
+
+    await machine.reboot(meanwhile)
 
 
 async def reset(machine, gpu):
@@ -103,7 +111,13 @@ async def fix_what_the_check_says(machine, gpu):
     await machine.node.until("check.passed")
 
 
+async def replace_cable(machine, gpu):
+    machine.port.up()
+    await machine.after(2 * HOUR)
+
+
 CURES = {
+    r"check the cable": replace_cable,
     r"reboot the node|or reboot": reboot,
     r"reset the gpu": reset,
     r"^replace the gpu": replace,
@@ -120,6 +134,7 @@ def test_every_rule_that_cordons_has_a_fault_here():
 
 async def suffer(machine, rule, fault):
     """Returns the match that holds the node."""
+    await machine.after(polls=15 if rule.startswith("port") else 0)
     for _ in range(RULES[rule].policy.at_least):
         # The next one is a fault of its own, and no repeat.
         state = machine.node._agent._store.state
@@ -140,6 +155,7 @@ async def suffer(machine, rule, fault):
 async def test_each_cure_that_a_message_advises_returns_the_node(machine, make_rig, rule, fault):
     (gpu,) = machine.add()
     machine.sysfs.add_amd("0000:c1:00.0")
+    machine.port = RdmaCard(machine.sysfs, 0)
     check = {"argv": ["sh", "-c", f"[ ! -e {machine.nvml.root}/broken ] || exit 2"], "interval": "1s"}
     await machine.start(timeout="2s", checks={"site": check} if rule == "check-critical" else {})
     match = await suffer(machine, rule, fault)

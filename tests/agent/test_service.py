@@ -207,10 +207,10 @@ async def test_faults_in_an_outage_survive_sigkill_and_arrive_once_and_in_order(
 async def test_one_look_finds_faults_from_every_source_and_writes_nothing(node):
     gpu = node.nvml.add(uncorrected=1, width=8, utilization=50)
     gpu.xid(79, nvml=False)
-    readings, events = await poll_once(
+    report, events = await poll_once(
         node.settings(expected_gpus=2, expected={"pcie_width": 16}, checks={"fan": {"argv": ["false"]}})
     )
-    assert [reading.gpu.uuid for reading in readings] == [gpu.uuid]
+    assert [reading.gpu.uuid for reading in report.gpus] == [gpu.uuid]
     assert types(events) == ["sku.seen", "ecc.errors", "pcie.narrowed", "device.lost", "xid.logged", "check.failed"]
     assert node.nvml.clients == []
     assert not (node.state_dir / "agent.db").exists()

@@ -1,7 +1,8 @@
 """Turns snapshots into events, by running each signal against the stored state.
 
-Most polls differ from the last only in their gauges: temperatures, utilisation and memory in use. Once the other
-readings have been the same twice and no timer is pending, only the signals whose gauges have changed are run.
+Most polls differ from the last only in their gauges: such as temperatures and clocks. Once the other readings have
+been the same twice and no timer is pending, only the signals whose gauges have changed are run. Components, such as
+ports, are read at their own pace, and their signal is run once for each reading.
 """
 
 from collections import Counter
@@ -13,15 +14,16 @@ from gpu_watchdog.model.events.base import MAX_EVENT_BYTES, Event, EventData, Le
 from gpu_watchdog.model.events.conditions import follow
 from gpu_watchdog.model.events.devices import DeviceRemoved
 from gpu_watchdog.model.events.lifecycle import AgentRestated, NodeRebooted
-from gpu_watchdog.model.snapshot import GpuReading, Snapshot
+from gpu_watchdog.model.snapshot import ComponentReading, GpuReading, Snapshot
 from gpu_watchdog.probes.pci import is_other_device
 from gpu_watchdog.signals import devices, driver, memory, pcie, resets, sharing
-from gpu_watchdog.signals.base import GAUGES, GpuPoll, NodePoll, Signal
+from gpu_watchdog.signals.base import GAUGES, GpuPoll, NodePoll, Signal, TopicPoll
 from gpu_watchdog.signals.devices import SHORTFALL
-from gpu_watchdog.signals.state import DiffState, Slot
+from gpu_watchdog.signals.state import DiffState, Slot, Topic
 
-SIGNALS: list[Signal] = [module.SIGNAL for module in signals.modules()]
+SIGNALS: dict[str, Signal] = dict(zip(signals.TOPICS, (module.SIGNAL for module in signals.modules()), strict=True))
 MAX_RECENT = 64
+_NO_GAUGES = dict.fromkeys(GAUGES)
 
 
 class NodeDiff:
@@ -36,6 +38,8 @@ class NodeDiff:
         self._debounce = debounce
         self._starting = True
         self._answering: list[str] = []
+        self.components: dict[str, list[ComponentReading]] = {}
+        """The latest reading of each topic."""
         self.checked: set[str] = set()
         """The checks that have had a result."""
         self._facts: object = None
@@ -51,6 +55,8 @@ class NodeDiff:
         for slot in self.state.slots.values():
             slot.counters, slot.doubts, slot.owners, slot.idle_since = {}, {}, [], None
             slot.uptime, slot.reset_at, slot.pcie.retrained = None, None, True
+        for part in (part for topic in self.state.topics.values() for part in topic.parts.values()):
+            part.counters, part.doubts = {}, {}
         self.state.recent = {}
         return self.record([NodeRebooted(node=self._settings.node)], now)
 
@@ -71,18 +77,20 @@ class NodeDiff:
         if not steady:
             events = self.record(self._changes(snapshot, now), now)
         elif moved := {name for name in GAUGES if gauges[name] != self._gauges[name]}:
-            awake = [signal for signal in SIGNALS if not moved.isdisjoint(signal.gauges)]
+            awake = [signal for signal in SIGNALS.values() if not moved.isdisjoint(signal.gauges)]
             events = self.record(self._of_each_gpu(awake, snapshot, now), now)
         if not steady or moved:
             self._steady = repeated and not events and not any(map(_is_waiting, self.state.slots.values()))
         self.state_changed = not (steady and self._steady)
+        for name, readings in snapshot.components.items():
+            events += self._read_components(name, readings, snapshot, now)
         self._facts, self._gauges, self.state.looked_at = facts, gauges, now
         self._starting = self._starting and snapshot.driver is not None
         return events
 
     def stop_watching(self) -> None:
-        """Stop listing the last poll's GPUs as answering."""
-        self._answering, self._steady = [], False
+        """Stop listing the last poll's GPUs and components as answering."""
+        self._answering, self.components, self._steady = [], {}, False
 
     def record(self, changes: Iterable[EventData], now: float) -> list[Event]:
         """Complete each change with labels, owners and levels, and apply it before asking for the next."""
@@ -117,6 +125,27 @@ class NodeDiff:
             for key, cause in self.state.conditions.items()
         ]
 
+    def _read_components(
+        self, name: str, readings: list[ComponentReading], snapshot: Snapshot, now: float
+    ) -> list[Event]:
+        topic, detect = self.state.topics.setdefault(name, Topic()), SIGNALS[name].components
+        assert detect
+        before = topic.model_dump_json()
+        poll = TopicPoll(self._settings, self.state, topic, readings, snapshot, now, self._debounce)
+        events = self.record(detect(poll), now)
+        self.state_changed |= topic.model_dump_json() != before
+        for reading in readings:
+            reading.watched = reading.component.slot in topic.parts
+        self.components[name] = readings
+        return events
+
+    def _working_components(self) -> Iterator[str]:
+        for name, readings in self.components.items():
+            for slot in (each.component.slot for each in readings if each.working and each.watched):
+                part = self.state.topics[name].parts.get(slot)
+                if part and part.doubts.keys() <= self.state.conditions.keys():
+                    yield slot
+
     def _signed(self, data: EventData, now: float) -> Event:
         event = Event.of(data, now)
         event.agentid, event.bootid, event.agentseq = self.state.agent_id, self.state.boot_id, self.state.sequence
@@ -139,6 +168,7 @@ class NodeDiff:
         ]
         levels = {
             "answering": answering,
+            "components": list(self._working_components()) or None,
             "cards": {name: uuid for name in self._answering if (uuid := self.state.slots[name].gpu.uuid)},
             "checks": {
                 name: name in self.checked for name, each in self._settings.checks.items() if not each.on_request
@@ -164,15 +194,14 @@ class NodeDiff:
         yield from devices.skus(poll)
         for reading in poll.answering:
             sharing.remember_owners(self.state.slots[reading.slot], reading.owners, now)
-        yield from self._of_each_gpu(SIGNALS, snapshot, now)
-        yield from (event for signal in SIGNALS for detect in signal.node for event in detect(poll))
+        yield from self._of_each_gpu(SIGNALS.values(), snapshot, now)
+        yield from (event for signal in SIGNALS.values() for detect in signal.node for event in detect(poll))
 
-    def _of_each_gpu(self, chosen: list[Signal], snapshot: Snapshot, now: float) -> Iterator[EventData]:
+    def _of_each_gpu(self, chosen: Iterable[Signal], snapshot: Snapshot, now: float) -> Iterator[EventData]:
         detectors = [detect for signal in chosen for detect in signal.each_gpu]
         for reading in _answering(snapshot) if detectors else ():
-            poll = GpuPoll(
-                self._settings, self.state, self.state.slots[reading.slot], reading, snapshot, now, self._debounce
-            )
+            slot = self.state.slots[reading.slot]
+            poll = GpuPoll(self._settings, self.state, slot, snapshot, now, self._debounce, reading)
             yield from (event for detect in detectors for event in detect(poll))
 
 
@@ -182,11 +211,8 @@ def _answering(snapshot: Snapshot) -> list[GpuReading]:
 
 def _without_gauges(snapshot: Snapshot) -> dict[str, object]:
     """The signals need only the class of load, not the exact utilisation."""
-    gpus = [
-        vars(each) | {"temperatures": None, "memory_used_bytes": None, "utilization_percent": pcie.load(each)}
-        for each in snapshot.gpus
-    ]
-    return vars(snapshot) | {"gpus": gpus}
+    gpus = [vars(each) | _NO_GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
+    return vars(snapshot) | {"gpus": gpus, "components": None}
 
 
 def _is_waiting(slot: Slot) -> bool:

@@ -99,6 +99,7 @@ class Poller:
                     self.own.hide(snapshot)  # A child is known only while it lives.
                     earlier, snapshot = snapshot, await self.probe.read()
                     snapshot.xids = earlier.xids + snapshot.xids
+                    snapshot.components = earlier.components | snapshot.components
         self.latest, devices = self.own.hide(snapshot), getattr(self.probe, "devices", None) or ()
         then: list[EventData] = [AgentResumed(node=self.settings.node)] if resumed else self._started_event()
         await self.log.record_poll(self.latest, {device.pci: device.bridges for device in devices}, then)

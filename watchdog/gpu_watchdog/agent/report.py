@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from gpu_watchdog.agent.diff import NodeDiff
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.records import Report
-from gpu_watchdog.model.snapshot import CudaView, GpuReading, Sensor, Snapshot
+from gpu_watchdog.model.snapshot import ComponentReading, CudaView, GpuReading, Sensor, Snapshot
 from gpu_watchdog.signals.thermal import Level, thresholds
 
 REFRESH = 60.0
@@ -52,12 +52,17 @@ class Reporter:
             )
         return readings
 
+    def components(self) -> list[ComponentReading]:
+        """In full. The report keeps only the fields that they all have."""
+        return [reading for _, readings in sorted(self._diff.components.items()) for reading in readings]
+
     def due(self, now: float) -> Report | None:
         gpus = self.readings()
         facts = (
             list(self._diff.state.conditions),
             list(self._latest),
             self._cuda,
+            [(each.component, each.state, each.watched) for each in self.components()],
             [(each.gpu, each.sharing, each.mig_instances, each.owners) for each in gpus],
         )
         use = [
@@ -80,6 +85,7 @@ class Reporter:
             thresholds={each.slot: self._thresholds(each) for each in gpus if each.temperatures},
             conditions=self._diff.open_conditions(brief=True),
             cuda=self._cuda,
+            components=self.components(),
         )
 
     def _thresholds(self, reading: GpuReading) -> dict[Sensor, dict[Level, float]]:

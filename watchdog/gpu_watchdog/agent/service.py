@@ -23,6 +23,8 @@ from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.model.events.lifecycle import AgentStopped
 from gpu_watchdog.model.records import Report
+from gpu_watchdog.model.snapshot import ComponentReading
+from gpu_watchdog.probes.components import ComponentProbe
 from gpu_watchdog.probes.host import HostProbe, read_boot_id
 from gpu_watchdog.probes.port import Probe
 
@@ -42,7 +44,12 @@ class Agent:
         self._state_dir, self._store = settings.state_dir, Store(settings.state_dir)
         self._boot_id = None if probe else read_boot_id(settings.agent.host_root)
         self._pause = Pause(settings.state_dir, self._boot_id)
-        self._probe = probe or HostProbe(settings.agent, self._pause.lock_path, had_nvidia=self._had_nvidia)
+        self._probe = probe or HostProbe(
+            settings.agent,
+            self._pause.lock_path,
+            had_nvidia=self._had_nvidia,
+            components=ComponentProbe(settings, self._store.state.node),
+        )
         self._ticked_at = time.monotonic()
         self._publisher = Publisher(
             settings.agent, bus, self._store, lambda: time.monotonic() < self._ticked_at + _STALLED
@@ -55,6 +62,10 @@ class Agent:
     def report(self) -> Report | None:
         """As of the latest poll, which may be newer than the report on the bus. None before the first."""
         return self._recorder.report()
+
+    def components(self) -> dict[str, list[ComponentReading]]:
+        """The latest reading of each topic that has components."""
+        return self._recorder.diff.components
 
     @property
     def events_waiting(self) -> int:

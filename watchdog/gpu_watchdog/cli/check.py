@@ -67,7 +67,8 @@ def check(
 def _check(config: Path | None, output: Form, deadline: float, fail_unusable: bool) -> int:
     settings = load_settings(config)
     rules, seconds = rules_in_force(settings.engine), deadline - time.monotonic()
-    gpus, events = asyncio.run(asyncio.wait_for(poll_once(settings, seconds), seconds))
+    report, events = asyncio.run(asyncio.wait_for(poll_once(settings, seconds), seconds))
+    gpus = report.gpus
     findings, health = judge_poll(events, settings.engine, rules, settings.agent.node)
     for finding in findings if fail_unusable else ():
         # The rules give these time to clear, since they often do.

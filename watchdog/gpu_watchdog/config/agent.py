@@ -59,10 +59,11 @@ class SensorThresholds(Section):
 
 
 class Expected(Section):
-    """What the operator knows of each GPU. Without it, a GPU is compared with its own past and its siblings."""
+    """What the operator knows of each GPU, and of the node's ports. Without it, a part is judged by its own past."""
 
     pcie_width: int | None = Field(None, ge=1, le=32)
     nvlinks: int | None = Field(None, ge=0, le=64)
+    ports: int | None = Field(None, ge=0, le=256)
 
 
 class AgentSettings(Section):

@@ -20,9 +20,10 @@ from gpu_watchdog.engine.core.step import Core
 from gpu_watchdog.fleet.health import Health, Level, judge, level_of_condition, level_of_match
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.events.catalog import describe, typed
-from gpu_watchdog.model.snapshot import GpuReading
+from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.state import State
 from gpu_watchdog.model.text import format_duration
+from gpu_watchdog.probes.components import ComponentProbe
 from gpu_watchdog.probes.host import HostProbe
 from gpu_watchdog.probes.kernel_log.follower import this_boot
 from gpu_watchdog.process import in_background
@@ -41,8 +42,8 @@ class Finding(BaseModel):
     event: Event | None = None
 
 
-async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[list[GpuReading], list[Event]]:
-    """The GPUs, and the events that an agent with no memory would send. Nothing is debounced.
+async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[Report, list[Event]]:
+    """The readings, and the events that an agent with no memory would send. Nothing is debounced.
 
     A driver that is slow to start gets `seconds`, less the time for the log.
     """
@@ -51,10 +52,12 @@ async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[list
     diff = NodeDiff(agent, DiffState(), debounce=False)
     with using_driver(settings.state_dir):
         try:
-            snapshot, checked = await asyncio.gather(probe.read(), _run_checks(agent))
+            snapshot, checked, components = await asyncio.gather(
+                probe.read(), _run_checks(agent), ComponentProbe(settings, diff.state, once=True).read_once()
+            )
         finally:
             await probe.close()
-    now = time.time()
+    snapshot.components, now = components, time.time()
     merger = LogMerger(agent.node, agent.labels)
     merger.know((each.gpu for each in snapshot.gpus), {each.pci: each.bridges for each in probe.devices or ()})
     reading = in_background(lambda: _read_log(agent, merger, now))
@@ -65,7 +68,7 @@ async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[list
     events = diff.poll(snapshot, now) + diff.record([*logged, *checked], now)
     reporter = Reporter(agent, diff)
     reporter.saw(snapshot, now)
-    return reporter.readings(), events
+    return reporter.current(now), events
 
 
 def _read_log(agent: AgentSettings, merger: LogMerger, now: float) -> tuple[list[str], list[EventData]]:

@@ -11,7 +11,7 @@ from gpu_watchdog.store.views import EngineView
 
 def guards_on(state: State, match: Match, now: float) -> dict[str, str]:
     """By name: `for`, `count`, `silence`, `cooldown`, `budget`, `dry run`, `foreign`, `scheduler`, `override`,
-    `hold`, `drain` or `identity`.
+    `outage`, `hold`, `drain` or `identity`.
     """
     name, policy, guards = match.event.node, match.policy, {}
     node = state.nodes[name]
@@ -33,7 +33,7 @@ def guards_on(state: State, match: Match, now: float) -> dict[str, str]:
         if state.incidents[match.group].told is None and cooling and cooling.expires:
             guards["cooldown"] = f"the rule's `cooldown` delays its notification until {stamp(cooling.expires)}"
         if policy.takes_node_out and (why := why_in_service(node)):
-            guards["scheduler" if node.is_missing else "override"] = why
+            guards["scheduler" if node.is_missing else "override" if node.is_overridden else "outage"] = why
         elif policy.takes_node_out and node.cordon:
             guards |= _on_cordon(state, node.cordon)
             if (policy.run or policy.drain) and node.cordon.by_hand:
@@ -70,7 +70,7 @@ def release_conditions(engine: EngineView, name: str, faults: list[FaultView], n
     node = engine.state.nodes.get(name)
     if node is None or (cordon := node.cordon) is None:
         return []
-    holding = [each for each in node.matches if each.in_incident and each.policy.takes_node_out and not each.overridden]
+    holding = [each for each in node.matches if each.keeps_node_out]
     steps = [] if engine.leader else ["An engine must be running: none is."]
     steps += verification(node)
     for fault in faults:

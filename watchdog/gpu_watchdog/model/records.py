@@ -5,7 +5,7 @@ from typing import Self
 from pydantic import AwareDatetime, BaseModel, Field
 
 from gpu_watchdog.model.events.base import OpenCondition
-from gpu_watchdog.model.snapshot import CudaView, GpuReading, Sensor
+from gpu_watchdog.model.snapshot import ComponentReading, CudaView, GpuReading, Sensor
 
 
 class Report(BaseModel):
@@ -21,6 +21,7 @@ class Report(BaseModel):
     )
     conditions: list[OpenCondition] = []
     cuda: CudaView | None = None
+    components: list[ComponentReading] = []
 
 
 class Heartbeat(BaseModel):

@@ -1,4 +1,4 @@
-"""What a node's GPUs look like at one moment. A reading that a device cannot give is None, never zero."""
+"""What a node's devices look like at one moment. A reading that a device cannot give is None, never zero."""
 
 from typing import Literal
 
@@ -55,7 +55,7 @@ class Gpu(BaseModel):
 
 
 class Component(BaseModel):
-    """A part of a node other than a GPU, such as a network port or a fan. `kind` and `name` identify it."""
+    """A part of a node other than a GPU, such as a network port or a fan."""
 
     kind: str
     name: str
@@ -63,6 +63,20 @@ class Component(BaseModel):
 
     def label(self) -> str:
         return f"{self.kind} {self.name}"
+
+    @property
+    def slot(self) -> str:
+        """What identifies it. A card's name can change at a boot, so its address replaces the name up to a slash."""
+        return f"{self.kind} {self.pci}{''.join(self.name.partition('/')[1:])}" if self.pci else self.label()
+
+
+class ComponentReading(BaseModel):
+    """What every component has. Its signal's module adds the rest in a subclass."""
+
+    component: Component
+    state: str = Field(description="In a few words, with no figure that changes all the time")
+    working: bool | None = Field(None, description="None if it cannot be read just now")
+    watched: bool = Field(True, description="False for one that raises nothing, such as a port with no cable")
 
 
 class Owner(BaseModel):
@@ -112,6 +126,8 @@ class GpuReading(BaseModel):
     memory_bytes: int | None = None
     memory_used_bytes: int | None = None
     utilization_percent: int | None = None
+    clock_mhz: int | None = Field(None, description="Of the cores that compute")
+    power_watts: int | None = None
     performance_state: int | None = Field(None, description="From 0, the fastest, to 15")
     energy_joules: int | None = Field(None, description="Used since the driver started the GPU, rounded far down")
     temperatures: dict[Sensor, Temperature] = {}
@@ -157,3 +173,6 @@ class Snapshot(BaseModel):
     xids: list[tuple[str, int]] = Field([], description="Address and code, since the last poll")
     booting: bool = Field(False, description="The machine came up so lately that links may still be training")
     cuda: CudaView | None = None
+    components: dict[str, list[ComponentReading]] = Field(
+        {}, description="By topic, and only in the poll that follows a new reading of that topic"
+    )

@@ -95,11 +95,18 @@ class Match(BaseModel):
     awaits_event: bool = False
     evidence: str = Field("", description="Why the fault counts as gone")
     acts_at: float = Field(0, description="No action starts before this time")
+    outage: Literal["suspected", "confirmed"] | None = Field(
+        None, description="Whether many nodes share its fault. Once that is confirmed, it does not take the node out"
+    )
     covered: bool = Field(False, description="The scheduler has confirmed our cordon since this became active")
 
     @property
     def in_incident(self) -> bool:
         return self.stage not in ("waiting", "counted")
+
+    @property
+    def keeps_node_out(self) -> bool:
+        return self.in_incident and self.policy.takes_node_out and not (self.overridden or self.outage == "confirmed")
 
     @property
     def is_one_off(self) -> bool:

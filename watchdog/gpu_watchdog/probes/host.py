@@ -10,6 +10,7 @@ from pathlib import Path
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.snapshot import FABRIC_JOINING, DriverProblem, GpuReading, Owner, Snapshot
 from gpu_watchdog.probes.amdgpu import read_amdgpu
+from gpu_watchdog.probes.components import ComponentProbe
 from gpu_watchdog.probes.cuda import CudaProbe
 from gpu_watchdog.probes.drivers import Binding, blocks_jobs, left_unbound, merge, missing_driver
 from gpu_watchdog.probes.nvml.probe import NvmlProbe
@@ -40,6 +41,7 @@ class HostProbe:
         debounce: bool = True,
         had_nvidia: Callable[[], bool] = lambda: False,
         slow_start: float = math.inf,
+        components: ComponentProbe | None = None,
     ) -> None:
         """Unless `debounce`, a device that does not respond on the bus is lost at once.
 
@@ -47,6 +49,7 @@ class HostProbe:
         """
         self.devices: list[PciDevice] | None = None
         self._settings, self._debounce, self._had_nvidia = settings, debounce, had_nvidia
+        self._components = components
         self._nvml = NvmlProbe(settings.timeout, lock, slow_start)
         # Starting CUDA touches every GPU, and takes far longer than a reading.
         self._cuda = CudaProbe(3 * settings.timeout, lock)
@@ -64,6 +67,8 @@ class HostProbe:
         self._polls = 0
 
     async def read(self) -> Snapshot:
+        if self._components:
+            self._components.start_due()
         asked = self._needs_nvml
         amd: dict[str, GpuReading] | None = {}
         # NVML lists its GPUs when it starts, so one that has come back may be seen only by a new process.
@@ -107,12 +112,16 @@ class HostProbe:
         elif any(each.fabric in FABRIC_JOINING for each in snapshot.gpus):
             await self._cuda.ask_once()
         snapshot.cuda = self._cuda.view
+        if self._components:
+            snapshot.components = self._components.take()
         self._polls += 1
         return snapshot
 
     async def close(self) -> None:
         self._attached = False
         await asyncio.gather(self._nvml.close(), self._cuda.close())
+        if self._components:
+            await self._components.close()
 
     async def _with_blocks_jobs(self, problem: DriverProblem, devices: list[PciDevice]) -> DriverProblem:
         if problem.blocks_jobs is not None:

@@ -78,7 +78,7 @@ class PciDevice:
     @property
     def passed_through(self) -> bool:
         """Given to a virtual machine: the host's driver does not see it, and it is neither lost nor ours to watch."""
-        return self.driver is not None and ("vfio" in self.driver or self.driver in ("pci-stub", "pciback"))
+        return passes_through(self.driver)
 
     def reading(self) -> GpuReading:
         """What is known from the bus alone."""
@@ -99,6 +99,14 @@ def scan(host_root: Path) -> list[PciDevice] | None:
     except OSError:
         return None
     return [device for link in links if (device := _accelerator(link))]
+
+
+def passes_through(driver: str | None) -> bool:
+    return driver is not None and ("vfio" in driver or driver in ("pci-stub", "pciback"))
+
+
+def link_width(device: Path | str) -> int | None:
+    return _width(f"{device}/current_link_width")
 
 
 def is_other_device(name: str) -> bool:
@@ -178,9 +186,9 @@ def _link_widths(chain: list[Path], vendor_id: int) -> tuple[int | None, int | N
     own_switch = len(chain) > 3 and all(read_number(port / "vendor", 16) == vendor_id for port in chain[-3:-1])
     *above, card = chain[:-2] if own_switch and vendor_id in (_AMD, _INTEL) else chain
     card_most, slot_most = _width(card / "max_link_width"), _width(above[-1] / "max_link_width") if above else None
-    return _width(card / "current_link_width"), min(card_most, slot_most or card_most) if card_most else None
+    return link_width(card), min(card_most, slot_most or card_most) if card_most else None
 
 
-def _width(path: Path) -> int | None:
+def _width(path: Path | str) -> int | None:
     width = read_number(path)
     return width if width in _WIDTHS else None

@@ -24,3 +24,18 @@ def read_number(path: Path | str, base: int = 10) -> int | None:
         return int(read_bytes(path) or b"", base)
     except ValueError:
         return None
+
+
+def read_link(path: Path | str) -> str | None:
+    """The last part of its target."""
+    try:
+        return os.readlink(path).rpartition("/")[2]  # noqa: PTH115 - a Path costs more than the call
+    except OSError:
+        return None
+
+
+def list_folder(path: Path | str) -> list[str]:
+    try:
+        return sorted(os.listdir(path))  # noqa: PTH208
+    except OSError:
+        return []

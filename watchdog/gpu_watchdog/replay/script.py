@@ -17,7 +17,7 @@ from gpu_watchdog.config.section import OneOrMore, Section, mistake
 from gpu_watchdog.model.events.base import Event, EventData, NodeName
 from gpu_watchdog.model.events.catalog import CATALOG, cleared_by
 from gpu_watchdog.model.events.conditions import follow
-from gpu_watchdog.model.snapshot import Gpu, Owner
+from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 from gpu_watchdog.model.text import Duration, format_duration, parse_duration
 from gpu_watchdog.probes.kernel_log.records import Record
 from gpu_watchdog.probes.kernel_log.verdicts import verdict_on
@@ -26,7 +26,9 @@ from gpu_watchdog.rules.schema import EventType
 DEFAULT_NODE = "node-1"
 START = datetime(2026, 1, 1, tzinfo=UTC).timestamp()
 _WITH_TARGET = ("notify", "run")
-_WHOLE_NODE = ("agent.", "node.", "driver.", "check.", "sku.", "log.", "outbox.", "sxid.")
+_WHOLE_NODE = ("agent.", "node.", "driver.", "check.", "sku.", "log.", "outbox.", "sxid.", "port.", "sensor.", "mce.")
+_COMPONENTS = {"port": {"kind": "port", "name": "mlx5_0/1"}, "sensor": {"kind": "fan", "name": "FAN1"}}
+"""What an event is about if the case does not say, by the first word of its type."""
 _WHOLE_SLOT = ("device.replaced", "device.removed")
 # These distinguish conditions of one type on one GPU.
 _IDENTITY = ("sensor", "level", "cause", "kind", "action", "name", "status", "scope", "source")
@@ -127,6 +129,8 @@ class Script:
         _check_keys(fields, model, ())
         node = str(fields.setdefault("node", DEFAULT_NODE))
         self._labels[node] = fields.setdefault("labels", self._labels.get(node, {}))
+        if (usual := _COMPONENTS.get(given.event.partition(".")[0])) and "expected" not in fields:
+            fields.setdefault("component", usual)
         has_component = isinstance(fields.get("component"), dict)
         has_gpu = model.channel == "events" and not has_component and not given.event.startswith(_WHOLE_NODE)
         fields["gpu"] = _gpu(fields.get("gpu", "0" if has_gpu else "none"), node)
@@ -202,7 +206,9 @@ def _cleared(conditions: dict[str, Event], event_type: str, fields: dict[str, An
     if event_type in _WHOLE_SLOT or "condition" in fields:
         return
     part = fields.get("component")
-    slot = f"{part.get('kind')} {part.get('name')}" if isinstance(part, dict) else (fields["gpu"] or {}).get("pci")
+    slot = (fields["gpu"] or {}).get("pci")
+    if isinstance(part, dict):
+        slot = Component(**{name: str(part.get(name) or "") for name in Component.model_fields}).slot
     # A check's clearing event has the condition's status as `previous`.
     wanted = fields | {"status": fields.get("previous")}
     for key, raising in conditions.items():

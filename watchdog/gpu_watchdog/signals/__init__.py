@@ -5,7 +5,7 @@ from types import ModuleType
 
 # Each GPU goes through them in this order. A reset comes first, so that it ends no fault that has come since; a
 # recovery comes last, so that a GPU which is back with another fault never seems healthy in between.
-TOPICS = ("resets", "sharing", "thermal", "memory", "pcie", "nvlink", "devices", "driver")
+TOPICS = ("resets", "sharing", "thermal", "clocks", "memory", "pcie", "nvlink", "devices", "driver", "ports", "sensors")
 
 
 def modules() -> list[ModuleType]:

@@ -8,8 +8,8 @@ from pydantic import Field
 
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.events.base import EventData
-from gpu_watchdog.model.snapshot import GpuReading, Snapshot
-from gpu_watchdog.signals.state import Counter, DiffState, Slot
+from gpu_watchdog.model.snapshot import Component, GpuReading, Snapshot
+from gpu_watchdog.signals.state import Counter, DiffState, Part, Slot, Topic, Tracked
 
 MINUTE = 60.0
 BURST = 3
@@ -17,41 +17,18 @@ BURST = 3
 LINK_POLLS = 11
 # Well within the shipped rules' probation, so that a link which stays down is seen before the node is released.
 LINK_GRACE = 120.0
-GAUGES = ("temperatures", "utilization_percent", "memory_used_bytes")
+GAUGES = ("temperatures", "utilization_percent", "memory_used_bytes", "clock_mhz", "power_watts")
 """The readings that change all the time. While only these change, only the signals that read them are run."""
 
 
 @dataclass(slots=True)
-class GpuPoll:
-    """One GPU in one snapshot."""
-
+class _Poll:
     settings: AgentSettings
     state: DiffState
-    slot: Slot
-    reading: GpuReading
+    slot: Tracked
     snapshot: Snapshot
     now: float
     debounce: bool
-
-    @property
-    def training(self) -> bool:
-        """Links train after a boot or a reset, so they get time before a fault is raised. So do their far ends."""
-        resets = (slot.reset_at for slot in self.state.slots.values() if slot.reset_at is not None)
-        return self.snapshot.booting or any(abs(self.now - time) < LINK_GRACE for time in resets)
-
-    def siblings(self) -> list[GpuReading]:
-        """The node's other cards of this model that answer."""
-        sku = self.reading.gpu.sku
-        alike = (each for each in self.snapshot.gpus if sku and each.gpu.sku == sku and not each.lost)
-        return [each for each in alike if each.slot != self.reading.slot]
-
-    def key(self, topic: str, *details: str) -> str:
-        """The key of a condition of this GPU."""
-        return "/".join((topic, self.reading.slot, *details))
-
-    def about(self, condition: str | None = None) -> dict[str, Any]:
-        """The fields that every event about this GPU starts with."""
-        return {"node": self.settings.node, "gpu": self.slot.gpu, "condition": condition}
 
     def flips(self, key: str, present: bool | None, to_raise: int = 1, to_clear: int = 1) -> bool:
         """Whether the condition opens or closes now, after enough polls in a row. None means unknown."""
@@ -65,10 +42,6 @@ class GpuPoll:
             self.slot.doubts[key] = polls
             return False
         return True
-
-    def link_flips(self, key: str, broken: bool | None) -> bool:
-        """As `flips`, for a link, which is slow to read and may still be training."""
-        return not (broken and self.training) and self.flips(key, broken, LINK_POLLS, LINK_POLLS)
 
     def rise(self, name: str, value: int | None, from_zero: bool = False) -> dict[str, Any] | None:
         """The fields of an `ErrorCount`, if one is due: BURST of them at once, and after that one a minute.
@@ -95,6 +68,72 @@ class GpuPoll:
         return {"delta": delta, "total": counter.seen, "per_minute": round(delta / minutes, 2)}
 
 
+@dataclass(slots=True)
+class GpuPoll(_Poll):
+    """One GPU in one snapshot."""
+
+    slot: Slot
+    reading: GpuReading
+
+    @property
+    def training(self) -> bool:
+        """Links train after a boot or a reset, so they get time before a fault is raised. So do their far ends."""
+        resets = (slot.reset_at for slot in self.state.slots.values() if slot.reset_at is not None)
+        return self.snapshot.booting or any(abs(self.now - time) < LINK_GRACE for time in resets)
+
+    def siblings(self) -> list[GpuReading]:
+        """The node's other cards of this model that answer."""
+        sku = self.reading.gpu.sku
+        alike = (each for each in self.snapshot.gpus if sku and each.gpu.sku == sku and not each.lost)
+        return [each for each in alike if each.slot != self.reading.slot]
+
+    def key(self, topic: str, *details: str) -> str:
+        """The key of a condition of this GPU."""
+        return "/".join((topic, self.reading.slot, *details))
+
+    def about(self, condition: str | None = None) -> dict[str, Any]:
+        """The fields that every event about this GPU starts with."""
+        return {"node": self.settings.node, "gpu": self.slot.gpu, "condition": condition}
+
+    def link_flips(self, key: str, broken: bool | None) -> bool:
+        """As `flips`, for a link, which is slow to read and may still be training."""
+        return not (broken and self.training) and self.flips(key, broken, LINK_POLLS, LINK_POLLS)
+
+
+@dataclass(slots=True)
+class PartPoll(_Poll):
+    """One component in one reading. `flips` counts the readings of its topic, which are rarer than polls."""
+
+    slot: Part
+
+    def key(self, *details: str) -> str:
+        return "/".join((self.slot.component.slot, *details))
+
+    def about(self, condition: str | None = None) -> dict[str, Any]:
+        return {"node": self.settings.node, "component": self.slot.component, "condition": condition}
+
+
+@dataclass(slots=True)
+class TopicPoll:
+    """A new reading of all the components of one topic."""
+
+    settings: AgentSettings
+    state: DiffState
+    topic: Topic
+    readings: Sequence[Any]
+    """Of the topic's own subclass of `ComponentReading`."""
+    snapshot: Snapshot
+    now: float
+    debounce: bool
+
+    def watch(self, component: Component) -> PartPoll:
+        """From now on its source is asked about it even if it has gone. Delete it from `topic.parts` to end that."""
+        if (part := self.topic.parts.get(component.slot)) is None:
+            part = self.topic.parts[component.slot] = Part(component=component)
+        part.component = component
+        return PartPoll(self.settings, self.state, part, self.snapshot, self.now, self.debounce)
+
+
 class ErrorCount(EventData):
     """A counter rose. The first rises are sent at once, and a storm as one sum a minute."""
 
@@ -116,11 +155,11 @@ class NodePoll:
 
 
 class Metric(NamedTuple):
-    """`gpu_watchdog_gpu_<name>`, for each GPU. A name that ends in `_total` is a counter."""
+    """`gpu_watchdog_gpu_<name>` for a GPU, or `gpu_watchdog_<name>` for a component. `_total` makes it a counter."""
 
     name: str
     meaning: str
-    read: Callable[[GpuReading], Any]
+    read: Callable[[Any], Any]
     """The figure, or None if it is unknown. With `labels`: rows of their values, each followed by its figure."""
     labels: tuple[str, ...] = ()
 
@@ -133,6 +172,9 @@ class Signal:
     """Run at each poll, for each GPU that answers."""
     node: Sequence[Callable[[NodePoll], Iterable[EventData]]] = ()
     """Run after all the GPUs."""
+    components: Callable[[TopicPoll], Iterable[EventData]] | None = None
+    """Run for each reading from the topic's source, which is named in probes/components.py."""
     metrics: Sequence[Metric] = ()
+    """Of each of the topic's components if it has any, and otherwise of each GPU."""
     gauges: Sequence[str] = GAUGES
     """Those that `each_gpu` reads. Naming fewer saves CPU time."""

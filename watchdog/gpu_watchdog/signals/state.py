@@ -5,7 +5,7 @@ import secrets
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.model.events.base import Event, PastEvent
-from gpu_watchdog.model.snapshot import Gpu, MigInstance, Owner, Sharing
+from gpu_watchdog.model.snapshot import Component, Gpu, MigInstance, Owner, Sharing
 
 
 class Counter(BaseModel):
@@ -46,7 +46,15 @@ class Uptime(BaseModel):
     """Set from a reset until the next reading."""
 
 
-class Slot(BaseModel):
+class Tracked(BaseModel):
+    """What `flips` and `rise` keep for a GPU or a component. A boot ends it."""
+
+    counters: dict[str, Counter] = {}
+    doubts: dict[str, int] = {}
+    """For how many polls in a row each condition has differed from its recorded state."""
+
+
+class Slot(Tracked):
     """The last that was known of the card in one PCI slot."""
 
     gpu: Gpu
@@ -68,9 +76,21 @@ class Slot(BaseModel):
     """None until the first reading of this boot."""
     reset_at: float | None = None
     """Set while its links may still be training after a reset."""
-    counters: dict[str, Counter] = {}
-    doubts: dict[str, int] = {}
-    """For how many polls in a row each condition has differed from its recorded state."""
+
+
+class Part(Tracked):
+    """A component that is watched."""
+
+    component: Component
+    best: dict[str, float] = {}
+    """The highest that each of its figures has been. It outlasts reboots."""
+
+
+class Topic(BaseModel):
+    parts: dict[str, Part] = {}
+    """By slot."""
+    expected: int | None = None
+    """How many of them `agent.expected` last asked for."""
 
 
 class DiffState(BaseModel):
@@ -84,4 +104,6 @@ class DiffState(BaseModel):
     gpu_count: int | None = None
     """The most GPUs that the node has shown at one time. None in a state that has yet to be upgraded."""
     slots: dict[str, Slot] = {}
+    topics: dict[str, Topic] = {}
+    """Those that have components."""
     conditions: dict[str, Event] = {}

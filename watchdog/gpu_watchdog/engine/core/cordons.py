@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpu_watchdog.engine.core import actions, matches, notices, remediation
+from gpu_watchdog.engine.core import actions, matches, notices, outages, remediation
 from gpu_watchdog.engine.core.budget import WHOLE_FLEET
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import SEVERITIES
@@ -91,6 +91,7 @@ def _align(world: World, name: str) -> None:
     for match in node.matches:
         if match.acts_at > world.now:
             world.timers.set("node", name, match.acts_at)
+    outages.review(world, name)
     acting = matches.acting(world, name)
     if node.cordon is None:
         if acting:
@@ -163,7 +164,8 @@ def _set_reason(cordon: Cordon, wanting: list[Match]) -> None:
     worst = max(wanting, key=lambda match: (not match.event.data.get("drill"), SEVERITIES.index(match.policy.severity)))
     more = f" (and {len(wanting) - 1} more)" if len(wanting) > 1 else ""
     cordon.severity, cordon.rule, cordon.cause = worst.policy.severity, worst.policy.rule, worst.event.id
-    place = f" at {worst.event.slot}" if worst.event.slot and worst.event.slot not in worst.message else ""
+    address = part.pci if (part := worst.event.component) else worst.event.slot
+    place = f" at {address}" if address and address not in worst.message else ""
     cordon.reason = one_line(f"{worst.policy.rule}{place}: {worst.message}", 300) + more
     cordon.drill = all(match.event.data.get("drill") for match in wanting)
 

@@ -12,6 +12,7 @@ from gpu_watchdog.model.state import Ladder, Match, NodeState, State
 from gpu_watchdog.model.text import plural
 
 WAIT = "Nothing for now. The fault has gone, and the watchdog is making sure that it stays away."
+BECAUSE = "; likely cause: "
 
 
 class Summary:
@@ -119,4 +120,5 @@ def _line(same: list[Symptom]) -> str:
     first = same[0]
     others = len({slot for each in same for slot in each.slots}) - 1
     part = f"other {first.component.kind if first.component else 'GPU'}"
-    return f"{first.message} (and {plural(others, part)})" if others > 0 else first.message
+    message, because, cause = first.message.partition(BECAUSE)
+    return f"{message} (and {plural(others, part)}){because}{cause}" if others > 0 else first.message

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_watchdog.config.engine import OWNER
-from gpu_watchdog.engine.core import faults, limits, notices
+from gpu_watchdog.engine.core import faults, likely_causes, limits, notices, outages
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, Need
 from gpu_watchdog.model.events.catalog import cleared_by, typed
@@ -31,6 +31,7 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         policy = _drill_policy(policy, drill == "cordon")
         message = message if message.startswith("DRILL") else f"DRILL: {message}"
 
+    message = likely_causes.with_cause(node, event, message)
     match = next((match for match in node.matches if match.key == key and match.group == group), None)
     if match is None:
         if not limits.admits_match(world, event.node, policy):
@@ -258,6 +259,8 @@ def _activate(world: World, match: Match, event: Event) -> None:
         else:
             end_override(world, event.node)
             node.overridden = False
+        if not match.in_incident:
+            outages.suspect(world, match)
     if node.is_held and match.policy.rule != HOLD:
         # Their order says which came during the hold, and a relapse counts.
         node.matches[:] = [*(other for other in node.matches if other is not match), match]
@@ -304,11 +307,7 @@ def holding(world: World, name: str) -> list[Match]:
     return [
         match
         for match in node.matches
-        if match.in_incident
-        and match.policy.takes_node_out
-        and not match.overridden
-        and node.presence != "deleted"
-        and (not node.recreated or match.policy.rule == HOLD)
+        if match.keeps_node_out and node.presence != "deleted" and (not node.recreated or match.policy.rule == HOLD)
     ]
 
 

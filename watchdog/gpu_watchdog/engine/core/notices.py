@@ -154,8 +154,15 @@ def awaits_scheduler(world: World, key: str) -> bool:
 
 
 def is_early(state: State, key: str) -> bool:
-    """Whether it is about the end of a symptom that may yet come back, or of one that ended together with such."""
+    """Whether it is about a fault that may be part of an outage, or the end of a symptom that may yet come back.
+
+    So is the end of one that ended together with such.
+    """
     notification = state.notices[key].notification
+    node = state.nodes.get(notification.node)
+    suspected = (each for each in (node.matches if node else ()) if each.outage == "suspected")
+    if any(state.incidents[each.group].id == notification.incident for each in suspected):
+        return True
     if notification.status != "resolved" or notification.fault is None:
         return False
     soon = notification.time.timestamp() + 2 * faults.SETTLE

@@ -1,5 +1,6 @@
 """The engine's state as sentences, for notifications and for `status`."""
 
+import re
 from collections.abc import Sequence
 
 from gpu_watchdog.model.events.catalog import CATALOG, cleared_by
@@ -8,6 +9,7 @@ from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import format_duration
 
 FOREIGN = "cordoned by someone else"
+OUTAGE = "network outage"
 CORDONED = ("cordoned", FOREIGN, "cordoned, no incident", "release failing")
 """The words of `cordon_word` for a node that takes no jobs."""
 NO_SCHEDULER = "The node is not cordoned: the watchdog has no scheduler."
@@ -42,7 +44,8 @@ def how_it_ends(matches: Sequence[Match], now: float) -> str:
 
 def _in_words(event_type: str, match: Match) -> str:
     words = (event_type in CATALOG and CATALOG[event_type].ends_when) or f"the event {event_type} arrives"
-    return words.replace("the GPU", part.label()) if (part := match.event.component) else words
+    part = match.event.component
+    return re.sub(f"the (GPU|{re.escape(part.kind)}|part)", lambda _: part.label(), words) if part else words
 
 
 def service_word(node: NodeState) -> str | None:
@@ -51,6 +54,8 @@ def service_word(node: NodeState) -> str | None:
         return "not in the scheduler" if node.presence == "deleted" else "created anew"
     if node.is_overridden and (node.cordon is None or node.cordon.phase == "releasing"):
         return "overridden"
+    if node.cordon is None and (outages := {match.outage for match in node.matches if match.outage}):
+        return OUTAGE if "confirmed" in outages else "waiting for other nodes"
     commands = {step.outcome for step in node.steps.values() if step.action == "run"}
     if node.cordon and node.cordon.phase == "reserved" and commands == {"dry_run"}:
         return "would run a command"
@@ -67,6 +72,9 @@ def why_in_service(node: NodeState) -> str | None:
     return {
         "overridden": "Someone put the node back in service, but its fault is still open. The watchdog cordons it"
         " again after its next reboot, driver reload or new fault. To overrule that, run gpu-watchdog release.",
+        "waiting for other nodes": "The node is cordoned in a few seconds, unless many nodes have the same fault.",
+        OUTAGE: "The node is NOT cordoned: many nodes lost ports at once, so the fault is in the network, and the"
+        " cordon budget is kept for other faults. To keep jobs off the node, run gpu-watchdog hold.",
         "not in the scheduler": "The node is NOT cordoned: the scheduler has deleted it.",
         "created anew": "The node is NOT cordoned: the scheduler has created it anew, and it may be another machine."
         " The watchdog has asked its agent.",

@@ -12,6 +12,7 @@ from gpu_watchdog.engine.core import (
     evidence,
     faults,
     inputs,
+    likely_causes,
     machines,
     matches,
     nodes,
@@ -202,6 +203,7 @@ class Core:
         if not cleared_by(event.type):
             self.judge.event(event)
         self.judge.conditions(name, raised)
+        likely_causes.follow(world, name, raised)
         if levels:
             machines.listed(world, name, levels)
 

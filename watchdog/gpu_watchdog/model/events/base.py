@@ -73,6 +73,8 @@ class EventData(Common):
     advises: ClassVar[str | None] = None
     shows: ClassVar[Sign | None] = None
     """Override `sign` where it depends on the data."""
+    may_be_shared: ClassVar[bool] = False
+    """Its cause may be outside the node, as in a switch. If many nodes have it at once, none is taken out."""
     ends_when: ClassVar[str | None] = None
     """For an event that can end an incident: the words that follow "It ends once"."""
 
@@ -89,6 +91,10 @@ class EventData(Common):
             return self.shows
         on_part = self.channel == "events" and (self.gpu or isinstance(self.component, Component))
         return Sign(self.type.partition(".")[0], "symptom") if on_part else Sign(self.type.replace(".", " "))
+
+    def explains(self) -> tuple[str, ...]:
+        """The kinds of fault for which this condition is the likely cause, while it is open on their node."""
+        return ()
 
     def blame(self) -> Blame:
         """What to tell the owner of a job that was on the GPU."""
@@ -155,9 +161,9 @@ class Event(BaseModel):
 
     @property
     def slot(self) -> str | None:
-        """Which part of the node this is about: a GPU's PCI address or UUID, or a component's kind and name."""
+        """Which part of the node this is about: a GPU's PCI address or UUID, or a component's `slot`."""
         if component := self.component:
-            return component.label()
+            return component.slot
         gpu = self.data.get("gpu") or {}
         return gpu.get("pci") or gpu.get("uuid")
 
@@ -205,8 +211,9 @@ class Levels(BaseModel):
 
     conditions: list[OpenCondition] | None = None
     answering: list[str] = Field(
-        [], description="The GPUs and components just read. Only for these does an unlisted condition mean health."
+        [], description="The GPUs just read. Only for these does an unlisted condition mean health."
     )
+    components: list[str] | None = Field(None, description="The same for components, each by its kind and place")
     cards: dict[str, str] | None = Field(None, description="The UUID of each GPU just read, by its slot")
     checks: dict[str, bool] | None = Field(None, description="For each scheduled check, whether it has had a result")
     remedies: list[str] | None = Field(None, max_length=70, description="The steps that `agent.remedies` allows")

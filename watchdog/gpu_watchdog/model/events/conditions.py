@@ -59,6 +59,6 @@ def is_from_agent(event_type: str) -> bool:
 def _covers(listing: Event, levels: Levels, cause: Event) -> bool:
     """An agent that lost its state does not list what it has yet to look at; that is no sign of health."""
     if cause.slot:
-        return cause.slot in levels.answering
+        return cause.slot in (*levels.answering, *(levels.components or ()))
     remembers = listing.agentid is not None and listing.agentid == cause.agentid
     return remembers or (data := typed(cause)) is None or data.disproved_by(levels)
