@@ -3,6 +3,10 @@
 import os
 import shutil
 
+from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.model.events.catalog import describe
+from gpu_watchdog.probes.rdma import Rdma
+from support.diffs import Watch, gpu
 from support.host import write
 
 MELLANOX = 0x15B3
@@ -20,8 +24,9 @@ _COUNTERS = (
 
 
 def _link(link, target):
+    """A link in sysfs always ends in its target's name."""
     link.parent.mkdir(parents=True, exist_ok=True)
-    link.symlink_to(os.path.relpath(target, link.parent))
+    link.symlink_to(f"{os.path.relpath(target.parent, link.parent)}/{target.name}")
 
 
 class RdmaCard:
@@ -117,3 +122,38 @@ def route_default(host, *interfaces):
     row = "{}\t00000000\t0100000A\t0003\t0\t0\t{}\t00000000\t0\t0\t0"
     rows = [row.format(name, n * 100) for n, name in enumerate(interfaces)]
     write(host.root, {"proc/1/net/route": "\n".join(line.ljust(127) for line in (head, *rows))})
+
+
+class Fabric:
+    """The real probe and the real signal on a stand-in's files, with a reading every five virtual seconds."""
+
+    def __init__(self, host, **agent):
+        self.host, self.watch = host, Watch(host_root=host.root, **agent)
+        self._start()
+
+    def _start(self):
+        self.source = Rdma(Settings(agent=self.watch.settings), once=False)
+
+    def restart(self, **agent):
+        self.watch.restart(host_root=self.host.root, **agent)
+        self._start()
+
+    def reboot(self):
+        self.watch.reboot()
+        self._start()
+
+    async def see(self, readings=2, **snapshot):
+        events = []
+        for _ in range(readings):
+            topic = self.watch.diff.state.topics.get("ports")
+            self.ports = await self.source.read([part.component for part in topic.parts.values()] if topic else [])
+            self.watch.now += 4
+            events += self.watch.see(gpu(), components={"ports": self.ports}, **snapshot)
+        return events
+
+    async def says(self, readings=2, **snapshot):
+        return [f"{event.type}: {describe(event)}" for event in await self.see(readings, **snapshot)]
+
+    @property
+    def watched(self):
+        return [port.component.name for port in self.ports if port.watched]
