@@ -36,11 +36,12 @@ from support.host import Host
 from support.kubernetes import NODES
 from support.parts import eventually
 
-# More than the agent's longest debounce (30 polls) and the shipped rules' longest wait (30 minutes).
-POLLS, WAIT = 40, 3600
+# More than the agent's longest debounce (60 polls) and the shipped rules' longest wait (30 minutes).
+POLLS, WAIT = 75, 3600
 INTERVAL = "400ms"
 XID_EVENTS, THERMAL_SLOWDOWNS = 0x8, 0x68
 HEALTHY = ("idle", "load")
+COMPARISONS = ("clock.lagging", "temperature.diverged")
 
 
 def thresholds(values):
@@ -184,8 +185,11 @@ def wrong_in_report(cards, report):
         got |= {"utilization": reading.get("utilization_percent")}
         got |= {key: reading.get(f"pcie_{key}") for key in ("width", "max_width", "replays")}
         got |= {"links": list(reading.get("nvlinks", {}).values()) or None}
+        got |= {"mhz": reading.get("clock_mhz")}
         for key, value in got.items():
             wrong += differences(f"{pci} {key}", values.get(key), value)
+        for key, name in (("milliwatts", "power_watts"), ("max_milliwatts", "power_limit_watts")):
+            wrong += differences(f"{pci} {name}", values.get(key) and round(values[key] / 1000), reading.get(name))
         profiles = [each.get("profile") for each in reading.get("mig_instances") or ()]
         wrong += differences(f"{pci} MIG profiles", [each.profile for each in card.instances], profiles)
         wrong += differences(f"{pci} thresholds", thresholds(values), report["thresholds"].get(pci, {}))
@@ -344,6 +348,7 @@ class Run:
             wrong += [
                 f"incident {each['rule']}: {each['message']}" for each in self.said(node, "incident.opened", seen)
             ]
+            wrong += [kind for kind in COMPARISONS if self.said(node, kind, seen)]
             wrong += ["cordoned"] * (node.name in out) + ["notified"] * bool(self.notifications(node))
             wrong += wrong_in_rows(cards, [row for row in rows if row["node"] == node.name])
             report = reports.get(node.name)

@@ -31,6 +31,7 @@ _NUMBERS = {
     "memory_celsius": "temperature/memory_temp temperature/memory_current_temp",
     "margin": "temperature/gpu_temp_tlimit temperature/gpu_tlimit_temp temperature/gpu_current_tlimit_temp",
     "utilization": "utilization/gpu_util utilization/gpu",
+    "mhz": "clocks/sm_clock clocks/sm",
     "pstate": "performance_state",
     "width": "pci//current_link_width pci//link_width/current",
     "max_width": "pci//max_link_width pci//link_width/max",
@@ -54,6 +55,7 @@ _LIMITS = (
     ("max_mem", "memory_max_operating"),
     ("max_gpu", "gpu_max_operating"),
 )
+_AT_FULL_LOAD = {"mhz": "max_clock.1", "milliwatts": "max_milliwatts"}
 _YES_NO = {"yes": 1, "enabled": 1, "no": 0, "disabled": 0}
 _COMPUTE_MODES = {"default": 0, "exclusive_thread": 1, "prohibited": 2, "exclusive_process": 3}
 _RECOVERIES = {"none": 0, "reset": 1, "gpu_reset": 1, "reboot": 2, "node_reboot": 2, "drain_p2p": 3}
@@ -169,6 +171,7 @@ def _with_job(card, pid):
     headroom = min([*limits, values.get("margin", 100)])
     load = {"utilization": 100, "pstate": 0, "reasons": values.get("reasons", 0) & ~IDLE | 0x4}
     load |= {"used": values.get("memory", 0) // 2} | warmed(values, max(min(15, headroom - 10), 0))
+    load |= {key: values[most] for key, most in _AT_FULL_LOAD.items() if most in values}
     job = Process(pid, "C", "python3", card.instances[0].ids if card.instances else None)
     return replace(
         card, values={key: load.get(key, was) for key, was in values.items()}, processes=[*card.processes, job]
@@ -230,8 +233,14 @@ def _word(element, paths):
 
 
 def _number(element, paths, unit=1):
-    found = re.fullmatch(r"P?(-?\d{1,20}) ?(x|%|C|MiB)?", _word(element, paths) or "")
+    found = re.fullmatch(r"P?(-?\d{1,20}) ?(x|%|C|MiB|MHz)?", _word(element, paths) or "")
     return found and int(found[1]) * unit
+
+
+def _milliwatts(gpu, names):
+    paths = (f"{section}/{name}" for name in names.split() for section in ("gpu_power_readings", "power_readings"))
+    found = re.fullmatch(r"(\d{1,6}(\.\d+)?) W", _word(gpu, " ".join(paths)) or "")
+    return found and round(float(found[1]) * 1000)
 
 
 def _choice(element, paths, choices, other=None):
@@ -265,6 +274,10 @@ def _card(gpu, number, text):
         "compute_mode": _choice(gpu, "compute_mode", _COMPUTE_MODES),
         "recovery": _choice(gpu, "gpu_recovery_action", _RECOVERIES, other=255),
         "reasons": _reasons(gpu),
+        "max_clock.1": _number(gpu, "max_clocks/sm_clock max_clocks/sm"),
+        # NVML gives the average where the card has one.
+        "milliwatts": _milliwatts(gpu, "average_power_draw power_draw instant_power_draw instantaneous_power_draw"),
+        "max_milliwatts": _milliwatts(gpu, "current_power_limit enforced_power_limit power_limit"),
         "limits": _limits(gpu, ""),
         "t_limits": _limits(gpu, "tlimit_"),
         "links": _links(_listed_under(text, number, r"Link (\d+): (.*)")),

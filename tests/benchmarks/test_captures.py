@@ -63,6 +63,14 @@ GPU 00000008:0A:00.0
         GPU Shutdown T.Limit Temp : -7 C
         GPU Slowdown T.Limit Temp : -3 C
         Memory Current Temp       : N/A
+    GPU Power Readings
+        Average Power Draw        : N/A
+        Instantaneous Power Draw  : 69.62 W
+        Current Power Limit       : 700.00 W
+    Clocks
+        SM                        : 345 MHz
+    Max Clocks
+        SM                        : 1980 MHz
     Fabric
         State                     : Completed
         Status                    : Success
@@ -89,6 +97,9 @@ XML = """<?xml version="1.0" ?>
 <temperature><gpu_temp>30 C</gpu_temp><gpu_temp_tlimit>55 C</gpu_temp_tlimit><memory_temp>N/A</memory_temp>
 <gpu_temp_max_tlimit_threshold>-7 C</gpu_temp_max_tlimit_threshold>
 <gpu_temp_slow_tlimit_threshold>-3 C</gpu_temp_slow_tlimit_threshold></temperature>
+<gpu_power_readings><average_power_draw>69.62 W</average_power_draw><instant_power_draw>71.00 W</instant_power_draw>
+<current_power_limit>700.00 W</current_power_limit></gpu_power_readings>
+<clocks><sm_clock>345 MHz</sm_clock></clocks><max_clocks><sm_clock>1980 MHz</sm_clock></max_clocks>
 <fabric><state>Completed</state><status>Success</status>
 <health><bandwidth>Full</bandwidth><route_unhealthy>False</route_unhealthy></health></fabric>
 <processes></processes>
@@ -101,6 +112,7 @@ VALUES |= {"width": 16, "max_width": 16, "replays": 7, "pstate": 8, "reasons": 1
 VALUES |= {"memory": 1000 * MIB, "used": 3 * MIB, "uncorrected": 0, "lifetime_corrected": 5}
 VALUES |= {"celsius": 30, "margin": 55, "limits": (None,) * 4, "t_limits": (-7, -3, None, None)}
 VALUES |= {"fabric_state": 3, "fabric_status": 0, "fabric_mask": 0x22}
+VALUES |= {"mhz": 345, "max_clock.1": 1980, "milliwatts": 69_620, "max_milliwatts": 700_000}
 
 MIG = """\
         Current                   : Enabled
@@ -183,6 +195,7 @@ def test_a_supplied_load_keeps_the_limits_and_invents_no_reading(read, captures)
     assert load.has_job and not capture.own_load
     assert load.values.keys() == idle.values.keys() and "utilization" not in load.values
     assert (load.values["celsius"], load.values["reasons"]) == (45, 0x4)
+    assert (load.values["mhz"], load.values["milliwatts"]) == (1980, 700_000)
     assert captures.thresholds(load.values) == {"core": {"warning": 83, "critical": 88}}
 
 

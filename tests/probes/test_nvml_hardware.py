@@ -12,6 +12,7 @@ from gpu_watchdog.signals.thermal import thresholds
 pytestmark = pytest.mark.hardware
 
 FIELDS = "uuid,name,pci.bus_id,memory.total,temperature.gpu,ecc.errors.uncorrected.volatile.total,driver_version"
+FIELDS += ",clocks.max.sm,enforced.power.limit"
 
 
 @pytest.fixture
@@ -51,3 +52,14 @@ async def test_the_temperature_is_that_of_nvidia_smi_and_its_thresholds_are_degr
         core = reading.temperatures.get("core")
         assert (core and core.celsius) == pytest.approx(number(row["temperature.gpu"]), abs=10)
         assert not core or 70 <= thresholds(core, None)["critical"] <= 110
+
+
+async def test_the_clock_and_the_power_are_within_what_nvidia_smi_allows(pairs):
+    """Both move from one moment to the next, so only their limits can be compared."""
+    for reading, row in pairs:
+        if fastest := number(row["clocks.max.sm"]):
+            assert 100 <= reading.clock_mhz <= fastest
+            assert reading.clock_reason
+        limit = number(row["enforced.power.limit"].partition(".")[0])
+        assert reading.power_limit_watts == pytest.approx(limit, abs=1)
+        assert not (limit and reading.power_watts) or reading.power_watts <= 2 * limit

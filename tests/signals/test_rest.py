@@ -16,6 +16,9 @@ GAUGES = {
     "temperatures": [{"core": {"celsius": celsius, "slowdown": 89}} for celsius in (40, 41, 80, 85, 90)],
     "utilization_percent": [0, 50, 99, 100],
     "memory_used_bytes": [0, 2**30],
+    "clock_mhz": [400, 1200, 1980],
+    "clock_reason": ["none", "power_cap"],
+    "power_watts": [300, 700],
 }
 READINGS = {
     "lost": [None, None, None, "fell_off_bus"],
@@ -36,7 +39,8 @@ NODE = {"booting": [False, False, True], "driver": [None, None, {"reason": "no_p
 def test_a_diff_at_rest_gives_the_events_and_state_of_one_that_judges_everything(seed):
     pick, settings, rested = random.Random(seed).choice, AgentSettings(node="n"), Counter()
     resting, state = NodeDiff(settings, DiffState()), DiffState()
-    gpus, node = [{"gpu": {"uuid": f"GPU-{n}", "vendor": "nvidia"}, "pcie_max_width": 16} for n in range(2)], {}
+    cards, node = [{"uuid": f"GPU-{n}", "vendor": "nvidia", "sku": "H100"} for n in range(2)], {}
+    gpus = [{"gpu": card, "pcie_max_width": 16} for card in cards]
     for now in range(1, 3000):
         for values, choices, odds in ((pick(gpus), GAUGES, 4), (pick(gpus), READINGS, 12), (node, NODE, 150)):
             if not pick(range(odds)):

@@ -33,8 +33,9 @@ _SERVER = _BASE | _ECC | {"memory_celsius": 45, "serial": "1650000000000", "even
 _AMPERE = _SERVER | {"rows_pending": 0, "rows_failed": 0, "sram_exceeded": 0, "mig": 0, "mig_places": 7, "recovery": 0}
 _HOPPER = _AMPERE | {"links": [1] * 18, "fabric_state": 3, "fabric_status": 0, "fabric_mask": 0xAA}
 _HOPPER |= {"channel_pending": 0, "tpc_pending": 0, "unrepairable": 0, "switch_links": 18}
-# Read only by the monitor that the benchmark compares with. An SXM module has no fan.
-_HOPPER |= {"capability": 9, "milliwatts": 70_000, "max_milliwatts": 700_000, "pstate": 0, "persistence": 1}
+_HOPPER |= {"milliwatts": 70_000, "max_milliwatts": 700_000}
+# Most of the rest is read only by the monitor that the benchmark compares with. An SXM module has no fan.
+_HOPPER |= {"capability": 9, "pstate": 0, "persistence": 1}
 _HOPPER |= {"encoder": 0, "decoder": 0, "display": 0, "throughput.0": 600, "throughput.1": 500}
 _HOPPER |= {f"{key}.{n}": mhz for key in ("clock", "max_clock") for n, mhz in enumerate((1980, 1980, 2619, 1545))}
 _A100 = _AMPERE | {"name": "NVIDIA A100-SXM4-80GB", "memory": 80 * GIB, "limits": (92, 89, 95, 85), "links": [1] * 12}
@@ -57,6 +58,7 @@ SHAPES = {
 # The library's keys for the values that NVML offers under another name, or both by a call and as a field.
 _KEYS = {
     "celsius": ["temperature.0"],
+    "mhz": ["clock.0", "clock.1"],
     "memory_celsius": ["field.82.0"],
     "corrected": ["ecc.0.0", "field.3.0"],
     "uncorrected": ["ecc.1.0", "field.4.0"],

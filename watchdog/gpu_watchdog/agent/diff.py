@@ -23,7 +23,7 @@ from gpu_watchdog.signals.state import DiffState, Slot, Topic
 
 SIGNALS: dict[str, Signal] = dict(zip(signals.TOPICS, (module.SIGNAL for module in signals.modules()), strict=True))
 MAX_RECENT = 64
-_NO_GAUGES = dict.fromkeys(GAUGES)
+_GAUGES = dict.fromkeys((*GAUGES, "clock_reason"))
 
 
 class NodeDiff:
@@ -54,7 +54,7 @@ class NodeDiff:
             return []
         for slot in self.state.slots.values():
             slot.counters, slot.doubts, slot.owners, slot.idle_since = {}, {}, [], None
-            slot.uptime, slot.reset_at, slot.pcie.retrained = None, None, True
+            slot.uptime, slot.reset_at, slot.pcie.retrained, slot.streaks = None, None, True, {}
         for part in (part for topic in self.state.topics.values() for part in topic.parts.values()):
             part.counters, part.doubts = {}, {}
         self.state.recent = {}
@@ -72,11 +72,12 @@ class NodeDiff:
     def poll(self, snapshot: Snapshot, now: float) -> list[Event]:
         """The snapshot is compared with the next one, so it must not be edited afterwards."""
         repeated = self._facts == (facts := _without_gauges(snapshot))
-        gauges: dict[str, object] = {name: [getattr(each, name) for each in snapshot.gpus] for name in GAUGES}
+        gauges: dict[str, object] = {name: [getattr(each, name) for each in snapshot.gpus] for name in _GAUGES}
         events, steady = [], repeated and self._steady
+        counting = any(slot.streaks for slot in self.state.slots.values())
         if not steady:
             events = self.record(self._changes(snapshot, now), now)
-        elif moved := {name for name in GAUGES if gauges[name] != self._gauges[name]}:
+        elif moved := {name for name in _GAUGES if counting or gauges[name] != self._gauges[name]}:
             awake = [signal for signal in SIGNALS.values() if not moved.isdisjoint(signal.gauges)]
             events = self.record(self._of_each_gpu(awake, snapshot, now), now)
         if not steady or moved:
@@ -211,7 +212,7 @@ def _answering(snapshot: Snapshot) -> list[GpuReading]:
 
 def _without_gauges(snapshot: Snapshot) -> dict[str, object]:
     """The signals need only the class of load, not the exact utilisation."""
-    gpus = [vars(each) | _NO_GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
+    gpus = [vars(each) | _GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
     return vars(snapshot) | {"gpus": gpus, "components": None}
 
 

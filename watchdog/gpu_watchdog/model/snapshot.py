@@ -13,6 +13,10 @@ Repair = Literal["row_remap", "page_retirement", "channel", "tpc", "sram", "memo
 
 Slowdown = Literal["software_thermal", "hardware_thermal", "power_brake", "hardware"]
 
+ClockReason = (
+    Slowdown | Literal["clock_setting", "sync_boost", "power_cap", "board_limit", "reliability", "idle", "none"]
+)
+
 NvlinkError = Literal["replay", "recovery", "failed_recovery", "crc", "integrity", "effective", "symbol"]
 
 FabricProblem = Literal[
@@ -127,7 +131,9 @@ class GpuReading(BaseModel):
     memory_used_bytes: int | None = None
     utilization_percent: int | None = None
     clock_mhz: int | None = Field(None, description="Of the cores that compute")
+    clock_reason: ClockReason | None = Field(None, description="The gravest of the driver's reasons for that clock")
     power_watts: int | None = None
+    power_limit_watts: int | None = None
     performance_state: int | None = Field(None, description="From 0, the fastest, to 15")
     energy_joules: int | None = Field(None, description="Used since the driver started the GPU, rounded far down")
     temperatures: dict[Sensor, Temperature] = {}

@@ -46,6 +46,16 @@ class Uptime(BaseModel):
     """Set from a reset until the next reading."""
 
 
+class Streak(BaseModel):
+    """Evidence that a condition should open or close, where only some polls give any."""
+
+    polls: int = 0
+    unknown: int = 0
+    """Polls in a row that gave none."""
+    seen_at: float
+    """When the problem last showed."""
+
+
 class Tracked(BaseModel):
     """What `flips` and `rise` keep for a GPU or a component. A boot ends it."""
 
@@ -76,6 +86,8 @@ class Slot(Tracked):
     """None until the first reading of this boot."""
     reset_at: float | None = None
     """Set while its links may still be training after a reset."""
+    streaks: dict[str, Streak] = Field({}, exclude=True)
+    """By condition. Unlike `doubts`, a healthy GPU may often have one, so they cost no write and delay no release."""
 
 
 class Part(Tracked):

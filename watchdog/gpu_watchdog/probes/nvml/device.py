@@ -9,6 +9,8 @@ from gpu_watchdog.probes.nvml.calls import UNKNOWN, Calls, LostError
 from gpu_watchdog.probes.nvml.topics import Fields
 
 SLOW_EVERY, RARE_EVERY = 5, 30
+# In points of utilisation.
+_MORE_LOAD = 20
 
 # For each count, its field and the arguments of the call that gives the same.
 _ECC = {
@@ -52,6 +54,7 @@ class Device:
         self._links = 0
         self._link_errors: dict[tuple[int, int], int] = {}
         self._used: int | None = None
+        self._load_at_clock = 0
 
     def read(self, index: int, poll: int) -> Fields:
         """GPUs take turns at the slow calls, by `index`, so that no poll is much longer than the others."""
@@ -74,7 +77,12 @@ class Device:
             self._slow |= topics.pcie(calls)
         if rare:
             self._slow |= topics.nvlink_errors(calls, list(self._slow["nvlinks"]), self._link_errors)
-            self._slow |= topics.energy(calls) | topics.switch_links(calls)
+            self._slow |= topics.energy(calls) | topics.switch_links(calls) | topics.power_limit(calls)
+        # A clock from a pause between steps must not be judged against the load of the next step.
+        load = utilization.gpu if utilization else 0
+        if slow or load > self._load_at_clock + _MORE_LOAD:
+            self._slow |= topics.clocks(calls, reasons)
+            self._load_at_clock = load
         # A process that comes or goes changes the memory in use, and a short job's fault should name it too.
         if slow or used != self._used:
             self._slow |= topics.usage(calls)

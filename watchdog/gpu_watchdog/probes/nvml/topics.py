@@ -24,6 +24,20 @@ _FABRIC_FLAGS = {4: "route_unhealthy", 0: "degraded", 2: "recovering", 6: "recov
 _NOT_SUPPORTED, _NOT_FOUND, _WRONG_VERSION = 3, 6, 25
 _UNKNOWN_STATE = 32
 _MOST_PROCESSES = 256
+_SM_CLOCK = 1
+# The gravest first.
+_CLOCK_REASONS = {
+    0x80: "power_brake",
+    0x40: "hardware_thermal",
+    0x20: "software_thermal",
+    0x8: "hardware",
+    0x4: "power_cap",
+    0x2 | 0x100: "clock_setting",
+    0x10: "sync_boost",
+    0x200: "board_limit",
+    0x400: "reliability",
+    0x1: "idle",
+}
 
 
 def repairs(calls: Calls) -> Fields:
@@ -51,6 +65,24 @@ def pcie(calls: Calls) -> Fields:
         "pcie_max_width": calls.get("MaxPcieLinkWidth"),
         "pcie_replays": calls.get("PcieReplayCounter") if replays is None else replays,
     }
+
+
+def clocks(calls: Calls, reasons: int | None) -> Fields:
+    named = (name for bits, name in _CLOCK_REASONS.items() if bits & (reasons or 0))
+    return {
+        "clock_mhz": calls.get("ClockInfo", _SM_CLOCK) or None,
+        "clock_reason": None if reasons is None else next(named, "none"),
+        "power_watts": _watts(calls.get("PowerUsage")),
+    }
+
+
+def power_limit(calls: Calls) -> Fields:
+    """The enforced limit includes one that the BMC has set."""
+    return {"power_limit_watts": _watts(calls.first(("EnforcedPowerLimit", "PowerManagementLimit")))}
+
+
+def _watts(milliwatts: int | None) -> int | None:
+    return round(milliwatts / 1000) if milliwatts else None
 
 
 def energy(calls: Calls) -> Fields:
