@@ -56,7 +56,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             # `compute` brings libcuda, which tells whether jobs can start.
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
-          # Kubernetes has no narrower way to grant a device such as /dev/kmsg.
+          # Kubernetes has no narrower way to grant a device such as /dev/kmsg or /dev/ipmi0.
           securityContext: {privileged: true, runAsUser: 0, runAsGroup: 0, readOnlyRootFilesystem: true}
           resources:
             requests: {cpu: 20m, memory: 128Mi}

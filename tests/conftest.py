@@ -14,6 +14,7 @@ pytest_plugins = [
     "support.slack",
     "support.pagerduty",
     "support.host",
+    "support.bmc",
     "support.inventory",
     "support.kubernetes",
     "support.schedulers",
@@ -28,7 +29,7 @@ settings.register_profile("quick", settings.get_profile("seeded"), max_examples=
 settings.load_profile("seeded")
 
 # A test that needs one of these starts other processes, and is left out of `make test-fast`.
-_PROCESSES = {"cli", "nvml_libraries", "cuda", "stopped_nats", "kube_cluster", "slurm_cluster", "_chromium"}
+_PROCESSES = {"cli", "bmc", "nvml_libraries", "cuda", "stopped_nats", "kube_cluster", "slurm_cluster", "_chromium"}
 # Tests that share one of these servers run on the same worker, so that it is started once.
 _SHARED = ("kube_cluster", "slurm_cluster", "_chromium")
 _BY_PARAMETER = {"nats": "stopped_nats", "kube": "kube_cluster", "slurm": "slurm_cluster"}

@@ -55,11 +55,12 @@ async def run_process(
     stdin: bytes = b"",
     env: Mapping[str, str] | None = None,
     limit: int = 64 * 1024,
+    started: Callable[[asyncio.Event], object] = lambda exited: None,
 ) -> Finished:
     """`env` adds to our own environment, less our settings, which may be secret.
 
     On a time-out or cancellation the program's process group is killed but not waited for: a process stuck in a driver
-    does not die.
+    does not die. `started` is given an event that is set once it has.
     """
     inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("GPU_WATCHDOG_")}
     try:
@@ -69,6 +70,7 @@ async def run_process(
     except (OSError, ValueError) as error:
         raise ProcessError(f"cannot start {argv[0]}: {getattr(error, 'strerror', error)}") from None
     try:
+        started(child.exited)
         pipe = transport.get_pipe_transport(0)
         assert isinstance(pipe, asyncio.WriteTransport)
         pipe.write(stdin)

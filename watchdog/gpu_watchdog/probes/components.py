@@ -7,6 +7,7 @@ from typing import Protocol
 
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.model.snapshot import Component, ComponentReading
+from gpu_watchdog.probes.bmc import Bmc
 from gpu_watchdog.probes.rdma import Rdma
 from gpu_watchdog.signals.state import DiffState
 
@@ -25,7 +26,7 @@ class Source(Protocol):
         """
 
 
-SOURCES: dict[str, Callable[[Settings, bool], Source]] = {"ports": Rdma}
+SOURCES: dict[str, Callable[[Settings, bool], Source]] = {"ports": Rdma, "sensors": Bmc}
 """By the topic of its signal. The flag is true for a command that reads once, and writes nothing."""
 
 
