@@ -56,6 +56,7 @@ FAULTS = {
     "driver-asks-for-reboot": [logs(UVM)],
     "amd-reset-failed": [logs(f"{AMD} GPU reset(2) failed")],
     "pcie-fatal-error": [logs("nvidia {pci}: PCIe Bus Error: severity=Uncorrected (Fatal), type=Transaction Layer")],
+    "repeated-host-memory-errors": [logs("EDAC MC0: 1 UE memory read error on DIMM_A1 (channel:0 slot:0 page:0x1f)")],
     "pcie-narrow": [sets(width=8, utilization=100)],
     "nvlink-down": [sets(links=[0] + [1] * 17)],
     "fabric-failed": [sets(fabric_status=999)],
@@ -143,6 +144,8 @@ async def suffer(machine, rule, fault):
         for counter in (counter for slot in state.node.slots.values() for counter in slot.counters.values()):
             counter.spent_until = 0
         fault(machine, machine.nvml.gpus[0])
+        if rule == "repeated-host-memory-errors":
+            await machine.node.until("mce.logged")  # The agent holds it back for longer than the polls below take.
         while not any(match.policy.rule == rule for match in machine.matches):
             await machine.after(polls=0)
         await machine.after(60, polls=0 if rule.startswith("driver") else 10)

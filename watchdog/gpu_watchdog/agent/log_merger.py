@@ -4,7 +4,7 @@ Reports of one kind at one address form an *occurrence* until none has come for 
 once, and the rest as counts at growing intervals.
 """
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,7 +13,8 @@ from pydantic import BaseModel
 from gpu_watchdog.model.events import logged
 from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.devices import DeviceReset
-from gpu_watchdog.model.snapshot import Gpu
+from gpu_watchdog.model.snapshot import Component, Gpu
+from gpu_watchdog.probes.kernel_log.host_memory import module_in
 from gpu_watchdog.probes.kernel_log.records import Form, Kind, Record
 from gpu_watchdog.probes.kernel_log.verdicts import table, verdict_on
 
@@ -21,7 +22,7 @@ QUIET = 60.0
 NVML_HOLD = 0.2
 """How long an Xid from NVML waits for its line in the log, which has the text and the pid."""
 XID_HOLD = 2.0
-"""How long a line that asks for a reset or reboot waits for an Xid that reports the same and names the GPU."""
+"""How long a line that names no GPU waits for an Xid that reports the same and does."""
 REDUNDANT_FOR = 3600.0
 """How long after such an Xid these lines are suppressed. The driver prints them for every call that fails."""
 MAX_OCCURRENCES = 128
@@ -38,7 +39,12 @@ EVENT_TYPES: dict[Kind, type[logged.Logged]] = {
     "amdgpu_reset": logged.ResetLogged,
     "recovery_needed": logged.ResetLogged,
     "pcie_aer": logged.AerLogged,
+    "rdma": logged.PortLogged,
+    "host_memory": logged.MceLogged,
 }
+_AWAIT_AN_XID = ("recovery_needed", "host_memory")
+# Linux manages these GPUs' memory, or gets machine checks for it.
+_MEMORY_SEEN_BY_HOST = ("GH200", "GB200", "GB300", "MI250X", "MI300A", "1002:74a0")
 _EVENT_LEVELS = {"retired": "uncorrected", "nvlink": "needed"}
 _GPU_FAULTS = ("xid", "fallen_off_bus", "amdgpu_ras")
 _WHOLE_NODE = "node"
@@ -80,8 +86,15 @@ class LogState(BaseModel):
 class LogMerger:
     """Call `add` or `add_xid` as reports come, then `flush` for the events; and `flush` again at `due`."""
 
-    def __init__(self, node: str, labels: dict[str, str], state: LogState | None = None) -> None:
-        self.state = state or LogState()
+    def __init__(
+        self,
+        node: str,
+        labels: dict[str, str],
+        state: LogState | None = None,
+        ports: Callable[[], Iterable[Component]] = tuple,
+    ) -> None:
+        """`ports` gives the RDMA ports that are watched. Lines about any other card raise nothing."""
+        self.state, self._ports = state or LogState(), ports
         self._common: dict[str, Any] = {"node": node, "labels": labels}
         self._gpus: dict[str, Gpu] = {}
         self._below: dict[str, list[Gpu]] = {}
@@ -128,7 +141,7 @@ class LogMerger:
 
     def drain(self) -> list[EventData]:
         """End every occurrence, with what it has not sent: after a reboot (before `node.rebooted`) or a single poll."""
-        for key in list(self.state.occurrences):
+        for key in self._in_order_of_ending():
             self._end(key)
         self.state.resets.clear()
         self.state.fatal.clear()
@@ -205,7 +218,9 @@ class LogMerger:
                 self.state.fatal[key] = now
 
     def _is_redundant(self, record: Record, now: float) -> bool:
-        """Whether a fault with its own event has just asked for at least the same recovery as this line."""
+        """Whether a fault with its own event has just explained this line, or asked for at least the same recovery."""
+        if record.kind == "host_memory":
+            return any(self._shows_in_host_memory(each.record) for each in self.state.occurrences.values())
         if record.kind != "recovery_needed":
             return False
         recent = {key for key, time in self.state.fatal.items() if abs(now - time) < REDUNDANT_FOR}
@@ -213,7 +228,15 @@ class LogMerger:
             return True
         return record.level != "reboot_needed" and (record.pci in recent if record.pci else bool(recent))
 
+    def _shows_in_host_memory(self, record: Record) -> bool:
+        in_memory = record.code in logged.MEMORY_XIDS if record.kind == "xid" else record.kind == "amdgpu_ras"
+        if not in_memory or verdict_on(record).cordon == "no" or not (gpu := self._gpu_of(record)):
+            return False
+        return any(name in (gpu.sku or "") for name in _MEMORY_SEEN_BY_HOST)
+
     def _matters(self, record: Record) -> bool:
+        if record.kind == "rdma":
+            return self._port_of(record) is not None
         if record.kind == "pcie_aer" and record.pci:
             return _slot(record.pci) in self._gpus or record.pci in self._below
         return not (record.kind == "fallen_off_bus" and self._has_xid(record.pci, 79))
@@ -228,8 +251,10 @@ class LogMerger:
         if occurrence.record is record:
             self._note_if_fatal(record, now)
         occurrence.reports[record.form] = occurrence.reports.get(record.form, 0) + 1
-        occurrence.last_seen = now
-        if occurrence.events == 0 and record.form != "nvml" and record.kind != "recovery_needed":
+        # Memory errors that never pause must count as repeated, so each minute of them is an occurrence.
+        if record.kind != "host_memory":
+            occurrence.last_seen = now
+        if occurrence.events == 0 and record.form != "nvml" and record.kind not in _AWAIT_AN_XID:
             occurrence.next_event = now
 
     def _occurrence_of(self, record: Record, now: float) -> Occurrence:
@@ -251,13 +276,18 @@ class LogMerger:
         if len(occurrences) >= MAX_OCCURRENCES:
             listed = record.code is not None and record.code in table(record.kind)
             key = _key(record._replace(pci="any" if record.pci else None, code=record.code if listed else None))
-        hold = XID_HOLD if record.kind == "recovery_needed" else NVML_HOLD
+        hold = XID_HOLD if record.kind in _AWAIT_AN_XID else NVML_HOLD
         return occurrences.setdefault(key, Occurrence(record, now, now + hold))
 
+    def _in_order_of_ending(self) -> list[str]:
+        """An error in the host's memory is judged while that of a GPU, which may explain it, is still known."""
+        return sorted(self.state.occurrences, key=lambda key: not key.startswith("host_memory"))
+
     def _end_quiet(self, now: float) -> None:
-        for key, occurrence in list(self.state.occurrences.items()):
+        for key in self._in_order_of_ending():
+            last_seen = self.state.occurrences[key].last_seen
             # In either direction, so that a clock that was set back delays nothing.
-            if not occurrence.last_seen - 1 < now < occurrence.last_seen + QUIET:
+            if not last_seen - 1 < now < last_seen + QUIET:
                 self._end(key)
 
     def _end_at(self, pci: str | None) -> None:
@@ -276,7 +306,8 @@ class LogMerger:
 
     def _send(self, occurrence: Occurrence, now: float) -> None:
         event = self._event(occurrence, now)
-        if not self._is_redundant(occurrence.record, now):
+        is_unwatched = occurrence.record.kind == "rdma" and not event.component
+        if not is_unwatched and not self._is_redundant(occurrence.record, now):
             self._ready.append(event)
 
     def _event(self, occurrence: Occurrence, now: float) -> logged.Logged:
@@ -287,6 +318,8 @@ class LogMerger:
             **verdict._asdict(),
             **self._common,
             "gpu": self._gpu_of(record),
+            "component": self._port_of(record),
+            "module": module_in(record.text),
             "pci": record.pci or "",
             "level": _EVENT_LEVELS.get(record.level, record.level),
             "advice": verdict.advice,
@@ -302,8 +335,11 @@ class LogMerger:
             self._since_header[event.pci][_key(record)] = event
         return event
 
+    def _port_of(self, record: Record) -> Component | None:
+        return next((port for port in self._ports() if port.pci == record.pci), None) if record.kind == "rdma" else None
+
     def _gpu_of(self, record: Record) -> Gpu | None:
-        if record.pci is None or record.kind == "sxid":
+        if record.pci is None or record.kind in ("sxid", "rdma"):
             return None
         if record.kind == "pcie_aer" and (below := self._below.get(record.pci)):
             return below[0] if len(below) == 1 else None

@@ -10,7 +10,7 @@ from gpu_watchdog.agent.recorder import Recorder
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.logged import XidLogged
-from gpu_watchdog.model.snapshot import Gpu, Snapshot
+from gpu_watchdog.model.snapshot import Component, Gpu, Snapshot
 from gpu_watchdog.probes.kernel_log.follower import follow
 from gpu_watchdog.probes.owners import Owners
 
@@ -24,7 +24,7 @@ class LogWatch:
     def __init__(self, settings: AgentSettings, recorder: Recorder, active: asyncio.Event) -> None:
         """While `active` is clear, reading the log is paused."""
         self._settings, self._recorder, self._active = settings, recorder, active
-        self._merger = LogMerger(settings.node, settings.labels, recorder.state.log)
+        self._merger = LogMerger(settings.node, settings.labels, recorder.state.log, self._ports)
         self._owners = Owners(settings.host_root)
         self._polled, self._wake = asyncio.Event(), asyncio.Event()
         self._batches = 0
@@ -58,6 +58,10 @@ class LogWatch:
     def pause(self) -> None:
         """A GPU cannot be reset while the agent holds it, so whatever was logged so far came before any reset."""
         self._merger.after_poll([])
+
+    def _ports(self) -> list[Component]:
+        topic = self._recorder.state.node.topics.get("ports")
+        return [part.component for part in topic.parts.values()] if topic else []
 
     def _update_gpus(self, bridges: Mapping[str, Iterable[str]], newer: Iterable[Gpu] = ()) -> None:
         self._merger.know([*(slot.gpu for slot in self._recorder.state.node.slots.values()), *newer], bridges)

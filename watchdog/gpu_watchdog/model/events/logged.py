@@ -16,10 +16,11 @@ _NEEDS: dict[Recovery, Need] = {
     "reset_gpu": "reset_gpu",
     "reboot_node": "reboot",
 }
+MEMORY_XIDS = (48, 63, 64, 92, 94, 95, 140, 171, 172)
 # Any other Xid is a kind of its own. A link has two ends, and the driver logs 154 for each GPU.
 # The firmware of a lost GPU's neighbours may time out too.
 _XID_SIGNS: dict[int, tuple[str, Role]] = {
-    **dict.fromkeys((48, 63, 64, 92, 94, 95, 140, 171, 172), ("memory", "cause")),
+    **dict.fromkeys(MEMORY_XIDS, ("memory", "cause")),
     **dict.fromkeys((74, 136, 149, 150, 155), ("NVLink", "effect")),
     54: ("power", "cause"),
     79: ("lost GPU", "cause"),
@@ -138,6 +139,29 @@ class AerLogged(Logged):
     def sign(self) -> Sign:
         """A bridge above several GPUs may log it for any of them."""
         return super().sign()._replace(kind="PCIe", role="cause" if self.gpu else "effect")
+
+
+class PortLogged(Logged):
+    """The driver of a watched RDMA port said that its card, or its cable or transceiver, has failed."""
+
+    type = "port.logged"
+    shows = Sign("port", "cause")
+    level: Literal["card", "cable"]
+
+
+class MceLogged(Logged):
+    """The kernel reported an uncorrected error in the host's memory."""
+
+    type = "mce.logged"
+    shows = Sign("host memory", "cause")
+    level: Literal["new", "earlier"] = Field("new", description="`earlier` if it was logged before the agent started")
+    module: str | None = Field(None, description="The memory module, as EDAC names it")
+
+    def summary(self) -> str:
+        return super().summary() + (" before the agent started" if self.level == "earlier" else "")
+
+    def _what(self) -> str:
+        return "an uncorrected error in the host's memory" + (f" ({self.module})" if self.module else "")
 
 
 class LogUnreadable(EventData):

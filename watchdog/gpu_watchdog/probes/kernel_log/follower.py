@@ -38,8 +38,10 @@ async def follow(path: Path, boot_id: str, cursor: Cursor | None = None) -> Asyn
             # In a thread, since finding the start of this boot can mean reading much of a text log.
             with contextlib.closing(await asyncio.to_thread(_open, path, boot_id, cursor)) as source:
                 parser, sent, unsent_lines = Parser(), None, 0
+                parser.in_backlog = True
                 while True:
-                    lines = source.read()
+                    if (lines := source.read()) is None:
+                        parser.in_backlog = False
                     records = [record for line in lines or () if (record := parser.feed(line))]
                     cursor = source.cursor()
                     unsent_lines += len(lines or ())

@@ -16,6 +16,8 @@ Kind = Literal[
     "recovery_needed",
     "pcie_aer",
     "xid_header",
+    "rdma",
+    "host_memory",
 ]
 """`xid_header` is no fault: the driver prints it before a GPU's first Xid since it was started or reset."""
 Form = Literal["line", "echo", "detail", "nvml"]

@@ -42,6 +42,16 @@ class Verdict(NamedTuple):
 _RESEAT = "If it happens again, reseat the GPU and check its riser and cables."
 _RETIRED = "If the driver then refuses the GPU, replace it."
 _MAY_HANG = "Until then, jobs and nvidia-smi may hang."
+_IF_DOWN = "If the port stays down, reboot the node."
+_MODULE = "Check the cable, and the cooling of its transceivers."
+_HOST_MEMORY = Verdict(
+    "Uncorrected error in the host's memory",
+    "hardware",
+    "investigate",
+    "on_repeat",
+    "Plan to replace the memory module, which the BMC's event log should name.",
+    until_reboot=True,
+)
 _BY_LEVEL: dict[tuple[Kind, str], Verdict] = {
     ("fallen_off_bus", ""): Verdict("GPU fell off the bus", "hardware", "reboot_node", "yes", _RESEAT),
     # A bad driver update fails in the same words on every node, and a healthy GPU sometimes fails once.
@@ -66,6 +76,12 @@ _BY_LEVEL: dict[tuple[Kind, str], Verdict] = {
     ("pcie_aer", "corrected"): Verdict("Corrected PCIe error", "informational", "none", "no"),
     ("pcie_aer", "nonfatal"): Verdict("Uncorrected PCIe error", "ambiguous", "investigate", "no"),
     ("pcie_aer", "fatal"): Verdict("Fatal PCIe error", "hardware", "reboot_node", "yes", _RESEAT),
+    # The driver often revives the card. If it does not, the port is down, and that cordons.
+    ("rdma", "card"): Verdict("Network card stopped working", "hardware", "investigate", "no", _IF_DOWN),
+    ("rdma", "cable"): Verdict("Cable or transceiver error", "hardware", "investigate", "no", _MODULE),
+    ("host_memory", "new"): _HOST_MEMORY,
+    # It may be months old, left from the previous boot, or counted before.
+    ("host_memory", "earlier"): _HOST_MEMORY._replace(cordon="no"),
 }
 _UNLISTED = Verdict("Unlisted code", "ambiguous", "investigate", "no")
 _SWITCHES_TOO = "That resets its GPUs and switches together."
