@@ -55,3 +55,18 @@ def test_a_card_off_the_bus_is_lost_and_not_asked(host):
     host.drop(GPU)
     reading = read(host)
     assert reading.lost and reading.temperatures == {}
+
+
+def test_the_clock_and_power_come_from_whichever_files_the_card_has(host):
+    host.add_amd(GPU)
+    host.set(GPU, {"hwmon/hwmon4/freq1_input": 2_100_000_000, "hwmon/hwmon4/power1_input": 701_250_000})
+    assert (read(host).clock_mhz, read(host).power_watts) == (2100, 701)
+    host.set(GPU, {"hwmon/hwmon4/freq1_input": 0, "hwmon/hwmon4/power1_average": 540_000_000})
+    assert (read(host).clock_mhz, read(host).power_watts) == (None, 540)
+
+
+def test_a_suspended_card_is_not_asked(host):
+    host.add_amd(GPU)
+    host.set(GPU, {"power/runtime_status": "suspended"})
+    reading = read(host)
+    assert (reading.lost, reading.clock_mhz, reading.power_watts, reading.temperatures) == (None, None, None, {})

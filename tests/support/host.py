@@ -87,7 +87,7 @@ class Host:
         for number, label, limit in ((2, "junction", 100), (3, "mem", 105)):
             sensor = {"label": label, "input": 40_000, "crit": limit * 1000, "emergency": (limit + 10) * 1000}
             files |= {f"hwmon/hwmon4/temp{number}_{name}": value for name, value in sensor.items()}
-        write(path, files)
+        write(path, files | {"hwmon/hwmon4/freq1_input": 132_000_000, "hwmon/hwmon4/power1_input": 138_000_000})
         return path
 
     def device(self, pci):

@@ -129,7 +129,7 @@ class Engine:
         workers.append(census.take_census(bus, channel, engine))
         workers.append(FaultRecorder(bus, channel, lambda: loop.lag > 0).run())
         if engine.owners:
-            workers.append(find_owners(channel, engine, None if engine.dry_run else self._scheduler))
+            workers.append(find_owners(channel, bus, engine, None if engine.dry_run else self._scheduler))
         scheduling = None
         if self._scheduler and engine.scheduler and not engine.dry_run:
             scheduling = SchedulerWorker(self._scheduler, engine.scheduler.node_names, channel, loop.spawn)

@@ -73,14 +73,17 @@ class Card(Struct, gc=False):
         return others
 
     def busy(self) -> bool | None:
-        """By its processes, or where those cannot be listed (AMD), by memory and load. None if unknown."""
+        """By its processes, and by memory and load where some may be unlisted: AMD lists only ROCm's.
+
+        None if unknown.
+        """
         used = self.memory_used_bytes / self.memory_bytes if self.memory_used_bytes and self.memory_bytes else 0
-        if self.owners is not None:
+        if self.owners is not None and self.gpu.vendor != "amd":
             hidden = used > _HIDDEN_USE and not any(name in (self.gpu.sku or "") for name in _HOLDS_PAGE_CACHE)
             return hidden or bool(self.processes())
-        if used > _IDLE_MEMORY or self.utilization_percent:
+        if used > _IDLE_MEMORY or self.utilization_percent or self.processes():
             return True
-        return None if self.memory_used_bytes is None else False
+        return None if self.memory_used_bytes is None and self.owners is None else False
 
 
 class CudaDevice(Struct, gc=False):

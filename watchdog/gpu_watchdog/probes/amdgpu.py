@@ -6,7 +6,7 @@ from pathlib import Path
 from gpu_watchdog.model.snapshot import EccCounts, GpuReading, Sensor, Temperature
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.probes.pci import PciDevice
-from gpu_watchdog.probes.sysfs import read_number, read_text
+from gpu_watchdog.probes.sysfs import list_folder, read_number, read_text
 
 # The junction is the hottest spot, and the one that the firmware throttles on.
 _LABELS: dict[Sensor, tuple[str, ...]] = {"core": ("junction", "edge"), "memory": ("mem",)}
@@ -26,7 +26,11 @@ def read_amdgpu(device: PciDevice) -> GpuReading:
     reading.memory_bytes = read_number(path / "mem_info_vram_total") or None
     reading.memory_used_bytes = read_number(path / "mem_info_vram_used") if reading.memory_bytes else None
     reading.utilization_percent = read_number(path / "gpu_busy_percent")
-    reading.temperatures = _temperatures(path)
+    if hwmon := next((f"{path}/hwmon/{name}" for name in list_folder(path / "hwmon")), None):
+        reading.temperatures = _temperatures(hwmon)
+        reading.clock_mhz = _millions(f"{hwmon}/freq1_input")
+        # A card has one of these or both. An MI300 has no average.
+        reading.power_watts = _millions(f"{hwmon}/power1_average") or _millions(f"{hwmon}/power1_input")
     # Only the memory controller: the other blocks count link errors too, and all of them reach the kernel log.
     counts = dict(re.findall(r"^(ue|ce): (\d{1,20})$", read_text(path / "ras/umc_err_count") or "", re.MULTILINE))
     corrected, uncorrected = (int(counts[kind]) if kind in counts else None for kind in ("ce", "ue"))
@@ -40,12 +44,14 @@ def _name(path: Path) -> str | None:
     return one_line(text, 100) if text and text.strip("0") else None
 
 
-def _temperatures(path: Path) -> dict[Sensor, Temperature]:
-    try:
-        inputs = sorted(path.glob("hwmon/hwmon*/temp*_input"), reverse=True)
-    except OSError:
-        return {}
-    stems = [str(each).removesuffix("_input") for each in inputs]
+def _millions(path: str) -> int | None:
+    """Hertz as MHz, or microwatts as watts. Firmware that does not measure it gives zero."""
+    return round((read_number(path) or 0) / 1e6) or None
+
+
+def _temperatures(hwmon: str) -> dict[Sensor, Temperature]:
+    inputs = (name for name in reversed(list_folder(hwmon)) if name.startswith("temp") and name.endswith("_input"))
+    stems = [f"{hwmon}/{name.removesuffix('_input')}" for name in inputs]
     by_label = {read_text(f"{stem}_label") or "edge": stem for stem in stems}
     found = {}
     for sensor, labels in _LABELS.items():

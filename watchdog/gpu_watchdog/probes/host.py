@@ -13,6 +13,7 @@ from gpu_watchdog.probes.amdgpu import read_amdgpu
 from gpu_watchdog.probes.components import ComponentProbe
 from gpu_watchdog.probes.cuda import CudaProbe
 from gpu_watchdog.probes.drivers import Binding, blocks_jobs, left_unbound, merge, missing_driver
+from gpu_watchdog.probes.kfd import read_processes
 from gpu_watchdog.probes.nvml.probe import NvmlProbe
 from gpu_watchdog.probes.owners import Owners
 from gpu_watchdog.probes.pci import PciDevice, scan
@@ -56,6 +57,7 @@ class HostProbe:
         self._needs_nvml = True
         self._reattach_at: float | None = None
         self._sysfs: asyncio.Future[tuple[list[PciDevice] | None, dict[str, GpuReading]]] | None = None
+        self._on_amd: dict[str, list[int]] = {}
         self._silent: dict[str, int] = {}
         self._binding = Binding(settings.host_root)
         self._attached = False
@@ -152,7 +154,13 @@ class HostProbe:
         def read() -> tuple[list[PciDevice] | None, dict[str, GpuReading]]:
             devices = scan(self._settings.host_root) if rescan else self.devices
             ours = (device for device in devices or () if device.vendor == "amd" and not device.passed_through)
-            return devices, {device.pci: read_amdgpu(device) for device in ours}
+            readings = {device.pci: read_amdgpu(device) for device in ours}
+            if readings and rescan:
+                self._on_amd = read_processes(self._settings.host_root)
+            for pci, pids in self._on_amd.items():
+                if pci in readings and not readings[pci].lost:
+                    readings[pci].owners = [Owner(pid=pid) for pid in pids]
+            return devices, readings
 
         self._sysfs = in_background(read)
         if not (await asyncio.wait([self._sysfs], timeout=self._settings.timeout))[0]:

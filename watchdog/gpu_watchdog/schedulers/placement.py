@@ -118,6 +118,18 @@ def place(cards: list[Card], pools: list[Pool]) -> tuple[list[list[Share]], list
     return shares, groups
 
 
+def holders(cards: list[Card], pools: list[Pool], card: Card) -> list[Claim]:
+    """The claims that are known to be on one of `cards`. Unlike `place`, it does not guess."""
+    for group in place(cards, pools)[1]:
+        claims, units = group.pool.claims, sum(share.count for share in group.shares)
+        for share in (share for share in group.shares if share.card is card):
+            if len(claims) == 1 and not claims[0].places:
+                return claims if claims[0].amount >= max(units, group.pool.capacity) or card.busy() else []
+            # With another count, the scheduler's numbers are not those of the cards: it may count partitions.
+            return [claim for claim in share.claims if claim.places and group.pool.capacity == units]
+    return []
+
+
 def _group_for(share: Share, groups: list[PoolShares], main_vendor: bool) -> PoolShares | None:
     """A plugin that has been removed leaves its resource behind at zero, so a pool with capacity comes first."""
     card = share.card

@@ -8,6 +8,7 @@ from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.faults import Hardware
 from gpu_watchdog.model.remedies import GpuWork
+from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.model.state import Told
 
 
@@ -114,6 +115,8 @@ class OwnersFound:
     jobs: dict[str, list[str]]
     """The names of the jobs, for each address."""
     requeued: frozenset[str] = frozenset()
+    holders: tuple[Owner, ...] = ()
+    """Instead of `jobs`, for a notice that named no process: the jobs to which the scheduler has given its GPU."""
 
 
 @dataclass(frozen=True)

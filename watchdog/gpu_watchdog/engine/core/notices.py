@@ -1,6 +1,7 @@
 """Queues notifications in the state, where they stay until a receiver has accepted them."""
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
@@ -23,6 +24,8 @@ OWNER_COOLDOWN = 3600.0
 PAGERS = "pagers"
 """The key of a memo: the receivers that hear nothing of a fault while it is mended."""
 _FAILURE = "of a failure"
+_SAME_HOLDER = 60.0
+"""For so long, a GPU is taken to stay with the job that the scheduler has given it to."""
 
 
 def thread_key(receiver: str, incident: str) -> str:
@@ -113,20 +116,37 @@ def notify_owners(world: World, match: Match, event: Event) -> None:
     owners = [Owner.model_validate(owner) for owner in event.data.get("owners", [])]
     if blame == "application" and (pid := event.data.get("pid")):
         owners = [owner for owner in owners if owner.pid == pid]
-
-    def key_for(owner: Owner, about: str) -> str:
-        return f"owner {about} {event.node!r} {owner.slurm_job or owner.pod_uid or owner.user}"
-
-    # A job that has heard of the node's failure needs no word of each symptom.
-    about, memos = _FAILURE if match.policy.takes_node_out else match.policy.rule, world.state.memos
-    if new_owners := [each for each in owners if not {key_for(each, about), key_for(each, _FAILURE)} & memos.keys()]:
-        for owner in new_owners:
-            world.remember(key_for(owner, about), seconds=max(match.policy.cooldown, OWNER_COOLDOWN))
+    about = _FAILURE if match.policy.takes_node_out else match.policy.rule
+    new_owners = _untold(world, event.node, about, owners, match.policy.cooldown)
+    if new_owners or (not owners and blame != "application" and _asks_for_holders(world, match, event, about)):
         incident = world.state.incidents[match.group].model_copy(update={"first": match})
         # The rule's own message may name another person's process.
         message = describe(event.model_copy(update={"data": event.data | {"pid": None, "process": None}}))
         notification = notification_of(world, incident, one_off=True, owners=new_owners, blame=blame, message=message)
         _notify(world, [OWNER], incident, notification)
+
+
+def _untold(world: World, node: str, about: str, owners: Sequence[Owner], cooldown: float = 0) -> list[Owner]:
+    """From now on they count as told. A job that has heard of the node's failure needs no word of each symptom."""
+
+    def key_for(owner: Owner, about: str) -> str:
+        return f"owner {about} {node!r} {owner.slurm_job or owner.pod_uid or owner.user}"
+
+    new = [each for each in owners if not {key_for(each, about), key_for(each, _FAILURE)} & world.state.memos.keys()]
+    for owner in new:
+        world.remember(key_for(owner, about), seconds=max(cooldown, OWNER_COOLDOWN))
+    return new
+
+
+def _asks_for_holders(world: World, match: Match, event: Event, about: str) -> bool:
+    """Whether to ask the scheduler whose the GPU is. Only NVIDIA's driver always lists the processes."""
+    vendor, key = (event.data.get("gpu") or {}).get("vendor"), f"holders {about} {event.node!r} {event.slot}"
+    is_recent = world.now - event.time.timestamp() <= match.policy.wait + _SAME_HOLDER
+    if vendor in (None, "nvidia") or not (world.settings.scheduler and is_recent) or world.is_replay:
+        return False
+    if is_new := key not in world.state.memos:
+        world.remember(key, seconds=_SAME_HOLDER)
+    return is_new
 
 
 def worded(world: World, key: str) -> Notification:
@@ -226,6 +246,10 @@ def _with_action(world: World, notification: Notification, about_cordon: bool) -
 def owners_found(world: World, found: OwnersFound) -> None:
     if notice := world.state.notices.get(found.notice):
         remove(world, found.notice)
+        about = _FAILURE if notice.about_cordon else notice.notification.rule
+        if holders := _untold(world, notice.notification.node, about, found.holders):
+            named = notice.notification.model_copy(update={"id": world.new_id(), "owners": holders})
+            _queue(world, notice.model_copy(update={"notification": named}))
         for address, jobs in found.jobs.items():
             theirs = {"jobs": jobs, "requeued": [job for job in jobs if job in found.requeued], "owners": []}
             own = notice.notification.model_copy(update={"id": world.new_id(), **theirs})

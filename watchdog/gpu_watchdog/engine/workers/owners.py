@@ -15,7 +15,10 @@ from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.model.actions import ActionError, Job, Notification, Scheduler
 from gpu_watchdog.model.allocations import Allocation
+from gpu_watchdog.model.cards import NodeCards
+from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.retry import Retry
+from gpu_watchdog.schedulers.placement import holders
 from gpu_watchdog.store.records import read_record
 
 log = structlog.get_logger()
@@ -42,10 +45,15 @@ async def with_pod_names(bus: Bus, batch: list[Notification]) -> list[Notificati
     return list(map(named, batch)) if names else batch
 
 
-async def find_owners(channel: WorkerChannel, settings: EngineSettings, scheduler: Scheduler | None) -> None:
+async def find_owners(channel: WorkerChannel, bus: Bus, settings: EngineSettings, scheduler: Scheduler | None) -> None:
     retry = Retry()
 
     async def look_up(key: str, notification: Notification) -> bool:
+        if not notification.owners:
+            with suppress(BusError):
+                await channel.report(OwnersFound(key, {}, holders=await _holders(bus, notification)))
+                return True
+            return False
         try:
             jobs = await _jobs(notification, settings, scheduler)
         except ActionError as error:
@@ -80,7 +88,19 @@ async def find_owners(channel: WorkerChannel, settings: EngineSettings, schedule
 def _awaits_requeue(world: World, notification: Notification) -> bool:
     """An owner must not be told to restart a job that is about to be requeued."""
     is_new = world.now < notification.time.timestamp() + _WAIT_FOR_REQUEUE
-    return is_new and requeues.is_pending(world, notification.node)
+    return is_new and bool(notification.owners) and requeues.is_pending(world, notification.node)
+
+
+async def _holders(bus: Bus, notification: Notification) -> tuple[Owner, ...]:
+    """The jobs that the scheduler has given the GPU to, if its processes cannot be listed."""
+    report = await read_record(bus, "reports", notification.node, NodeCards)
+    allocation = await read_record(bus, "allocations", notification.node, Allocation)
+    if not (report and allocation and notification.gpu):
+        return ()
+    cards, pci = report.value.gpus, notification.gpu.pci
+    unlisted = (card for card in cards if card.gpu.pci == pci and card.owners is None)
+    jobs = (claim.job for card in unlisted for claim in holders(cards, allocation.value.pools, card) if claim.job)
+    return tuple(Owner(pid=0, slurm_job=job) if job.isdecimal() else Owner(pid=0, pod_uid=job) for job in jobs)
 
 
 async def _jobs(notification: Notification, settings: EngineSettings, scheduler: Scheduler | None) -> list[Job]:
