@@ -16,36 +16,58 @@ TAKES_NODE_OUT = {
     "x8 of x16": (10, 610),  # The agent takes 10 polls to believe a change of width, either way.
     "90 °C": (120, 1800),
     "the driver hangs": (300, 300),
+    "no link": (245, 600),  # A port is down at its second reading.
+    "the card is gone": (245, 660),  # Its repair ends in a reboot, after which the link trains for a minute.
     **{f"Xid {code}": (0, 300) for code in (48, 74, 79, 95, 119)},
 }
-# These last, and only notify. Any other symptom is a single event that only notifies, which is no fault.
-WARNS = {"86 °C", "a spike to 90 °C"}
+PORT_DOWN = ("no link", "the card is gone")
+# These last, and only notify, after so many seconds. Any other symptom is a single event or nothing, which is no fault.
+WARNS = {
+    **dict.fromkeys(("86 °C", "a spike to 90 °C"), 0),
+    **dict.fromkeys(("200 Gb/s of 400", "a card at x8"), 125),
+    **dict.fromkeys(("a fan at 500 RPM", "no spare fan", "a failed supply"), 60),
+}
+BOOT_GRACE = 300
+DAY = 86_400
 
 
 @dataclass(frozen=True)
 class Span:
     node: str
-    gpu: int
+    index: int
     symptom: str | None
     start: float
     end: float
+    booted: float = 0
+    """The node's last reboot before it."""
 
     @property
     def what(self) -> tuple[str, int, str]:
-        return self.node, self.gpu, self.symptom or ""
+        """A node's dead ports share an incident."""
+        return (self.node, 0, "port") if self.symptom in PORT_DOWN else (self.node, self.index, self.symptom or "")
 
 
 def failures(spans: Iterable[Span]) -> list[Span]:
-    """With the times that the rules give them. One that comes back on its card during probation is the same failure."""
+    """With the times that the rules give them. One that comes back on its part during probation is the same failure."""
     found: list[Span] = []
     for span in sorted(spans, key=lambda each: (each.what, each.start)):
         wait, probation = TAKES_NODE_OUT.get(span.symptom or "", (float("inf"), 0))
-        if span.start + wait < span.end:
-            new = replace(span, start=span.start + wait, end=span.end + probation)
+        seen = max(span.start, span.booted + BOOT_GRACE) if span.symptom in PORT_DOWN else span.start
+        if seen + wait < span.end:
+            new = replace(span, start=seen + wait, end=span.end + probation)
             if found and found[-1].what == new.what and new.start < found[-1].end:
-                new = replace(new, start=found.pop().start)
+                new = replace(new, start=found[-1].start, end=max(new.end, found.pop().end))
             found.append(new)
-    return found
+    return [_with_hold(each, found) for each in found]
+
+
+def _with_hold(failure: Span, failures: list[Span]) -> Span:
+    """A node's third cordon in a week lasts until an operator comes, a day after the repair."""
+    own = [each for each in failures if each.node == failure.node]
+    cordons = [each for each in own if not any(other.start < each.start < other.end for other in own)]
+    if failure in cordons and sum(0 <= failure.start - each.start <= 7 * DAY for each in cordons) >= 3:
+        return replace(failure, end=failure.end - TAKES_NODE_OUT[failure.symptom or ""][1] + DAY)
+    return failure
 
 
 def gpu_hours(spans: Iterable[Span], start: float, end: float) -> float:
@@ -63,9 +85,10 @@ def figures(spans: list[Span], start: float, end: float) -> dict[str, float | No
     failed = failures(spans)
     faults = sum(start <= each.start < end for each in failed)
     repairs = [each.end - each.start for each in failed if start <= each.end < end]
+    warned = [(each.start + WARNS[each.symptom], each.end) for each in spans if each.symptom in WARNS]
     return {
         "faults": faults,
-        "warnings": sum(each.symptom in WARNS and start <= each.start < end for each in spans),
+        "warnings": sum(start <= since < min(until, end) for since, until in warned),
         "gpu_hours_lost": gpu_hours(failed, start, end),
         "mtbf_hours": (end - start) / 3600 / faults if faults else None,
         "mttr_seconds": sum(repairs) / len(repairs) if repairs else None,

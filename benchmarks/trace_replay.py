@@ -1,4 +1,4 @@
-"""Replays the GPU faults of an InfiniteHBD trace through the agent's diff and the shipped rules, in virtual time.
+"""Replays an InfiniteHBD trace's hardware failures through the agent's diff and the shipped rules, in virtual time.
 
     python benchmarks/trace_replay.py PATH/fault_trace.json
 
@@ -15,7 +15,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import trace_direct
 from trace_symptoms import GPUS, HARMLESS, SYMPTOMS, Spell, Symptom, agent_events
@@ -32,29 +32,38 @@ from gpu_watchdog.replay.simulation import Simulation, setup_for
 
 DAY = 86_400
 HARMLESS_EVERY = 30 * DAY
+HOT_SWAPPED = ("Parameter Plane Cable", "Fan", "Power Supply")
 
 
 @dataclass
 class Fault:
     node: str
+    part: str
     kind: str
     start: float
     end: float
-    gpu: int
+    index: int
     symptom: Symptom | None
 
 
+class Outcome(NamedTuple):
+    incident: bool
+    cordoned: bool
+    """By the fault itself, while it lasted."""
+    how: str
+
+
 def read_trace(path: Path, draw: random.Random) -> tuple[list[Fault], list[str], float]:
-    """The GPU faults, the nodes with any fault, and the end. A fault that the trace does not end lasts until then."""
+    """The hardware failures, the nodes with any fault, and the end. One that the trace does not end lasts till then."""
     records = sorted(json.loads(path.read_text()), key=lambda record: record["event_time"])
     end = START + round(records[-1]["event_time"] * DAY) + 1
     variants = {kind: cycle(symptoms) for kind, symptoms in SYMPTOMS.items() if symptoms}
     faults, still_open = [], defaultdict(list)
-    for record in (record for record in records if record["fault_type"]["Class"] == "GPU"):
+    for record in (record for record in records if record["fault_type"]["Level"] == "Hardware Failure"):
         node, kind, time = record["node_id"], record["fault_type"]["Desc"], START + round(record["event_time"] * DAY)
         if record["event_type"] == "fault_start":
             symptom = next(variants[kind]) if kind in variants else None
-            faults.append(Fault(node, kind, time, end, draw.randrange(GPUS), symptom))
+            faults.append(Fault(node, record["fault_type"]["Class"], kind, time, end, draw.randrange(GPUS), symptom))
             still_open[node, kind].append(faults[-1])
         elif still_open[node, kind]:
             fault = still_open[node, kind].pop(0)
@@ -62,18 +71,23 @@ def read_trace(path: Path, draw: random.Random) -> tuple[list[Fault], list[str],
     return faults, sorted({record["node_id"] for record in records}), end
 
 
+def reboots(node: str, faults: list[Fault], before: float) -> list[float]:
+    """The repair of a node's last faulty card ends in one."""
+    cards = [fault for fault in faults if fault.node == node and fault.part not in HOT_SWAPPED]
+    return [one.end for one in cards if one.end < before and not any(o.start <= one.end < o.end for o in cards)]
+
+
 def node_events(
     node: str, faults: list[Fault], end: float, busy: bool, draw: random.Random
 ) -> tuple[list[Event], list[Spell]]:
-    """The node's events, and its harmless spells. A repair of its last open fault ends in a reboot."""
-    spells = [Spell(fault.start, fault.end, fault.gpu, fault.symptom) for fault in faults if fault.symptom]
-    reboots = [one.end for one in faults if one.end < end and not any(o.start <= one.end < o.end for o in faults)]
+    """The node's events, and its harmless spells."""
+    spells = [Spell(fault.start, fault.end, fault.index, fault.symptom) for fault in faults if fault.symptom]
     harmless = []
     for month in range(int(START), int(end), HARMLESS_EVERY):
         (symptom, seconds), start = draw.choice(HARMLESS), month + draw.randrange(HARMLESS_EVERY)
         if start < end and not any(start < fault.end and fault.start < start + seconds for fault in faults):
             harmless.append(Spell(start, start + seconds, draw.randrange(GPUS), symptom))
-    events = agent_events(node, START, spells + harmless, reboots, busy)
+    events = agent_events(node, START, spells + harmless, reboots(node, faults, end), busy)
     return [event for event in events if event.time.timestamp() <= end], harmless
 
 
@@ -110,24 +124,23 @@ class Replay:
     def is_faulty(self, node: str, time: float) -> bool:
         return any(fault.node == node and fault.start <= time < fault.end for fault in self.faults)
 
-    def outcome(self, fault: Fault) -> tuple[bool, str]:
-        """Whether the fault itself had its node cordoned while it lasted; and how, or why not."""
+    def outcome(self, fault: Fault) -> Outcome:
         if fault.symptom is None:
-            return False, "no symptom that the agent can see"
-        opened = self._incidents_for(fault)
+            return Outcome(False, False, "no symptom that the agent can see")
+        opened = self._incidents_for(fault, fault.symptom)
         out = [
             since for since, until in self.spells_out.get(fault.node, ()) if since < fault.end and until > fault.start
         ]
         if any(self.policy[incident["rule"]].cordon for incident in opened):
             if not out:
-                return False, "the budget was spent"
-            return True, "already out" if out[0] < fault.start else f"after {out[0] - fault.start:.0f} s"
+                return Outcome(True, False, "the budget was spent")
+            return Outcome(True, True, "already out" if out[0] < fault.start else f"after {out[0] - fault.start:.0f} s")
         rules = ", ".join(sorted({incident["rule"] for incident in opened}))
-        why = f"only {rules}" if rules else "no incident"
-        return False, f"{fault.symptom.name}: {why}{' (out for another fault)' if out else ''}"
+        why = f"only {rules}" if rules else f"no incident in its {fault.end - fault.start:,.0f} s"
+        return Outcome(bool(rules), False, f"{fault.symptom.name}: {why}{' (out for another fault)' if out else ''}")
 
-    def _incidents_for(self, fault: Fault) -> list[dict[str, Any]]:
-        """Those on its GPU that it opened, or that were on probation for an earlier fault and then outlasted it."""
+    def _incidents_for(self, fault: Fault, symptom: Symptom) -> list[dict[str, Any]]:
+        """Those of its part that it opened, or that were open for an earlier fault and then went on for this one."""
         found = {}
         for decision in self.decisions[fault.node]:
             data, time = decision.data, decision.time.timestamp()
@@ -137,14 +150,17 @@ class Replay:
                 found[data["incident"]] = time, data
             elif found[data["incident"]][0] < fault.start:
                 del found[data["incident"]]
-        return [data for _, data in found.values() if data.get("gpu") is None or data["gpu"]["index"] == fault.gpu]
+        # The rules for components keep one incident for a node's parts of one kind.
+        alike = (data for _, data in found.values() if data.get("component", {}).get("kind", "GPU") == symptom.part)
+        alike = (data for data in alike if data.get("gpu") is None or data["gpu"]["index"] == fault.index)
+        return list(alike)
 
     def healthy_cordons(self) -> list[tuple[str, float]]:
         starts = ((node, since) for node, spells in self.spells_out.items() for since, _ in spells)
         return [(node, since) for node, since in starts if not self.is_faulty(node, since)]
 
     def hours_out(self) -> tuple[float, float]:
-        """In all, and with no GPU fault open."""
+        """In all, and with no fault open."""
         total = healthy = 0.0
         for node, spells in self.spells_out.items():
             edges = [time for fault in self.faults if fault.node == node for time in (fault.start, fault.end)]
@@ -161,36 +177,35 @@ def _spells_out(decisions: list[Event], end: float) -> list[tuple[float, float]]
 
 
 def report(replay: Replay) -> None:
-    outcomes: defaultdict[str, Counter[tuple[bool, str]]] = defaultdict(Counter)
+    outcomes: defaultdict[tuple[str, str], list[Outcome]] = defaultdict(list)
     for fault in replay.faults:
-        outcomes[fault.kind][replay.outcome(fault)] += 1
+        outcomes[fault.part, fault.kind].append(replay.outcome(fault))
     rows = []
-    for kind, counts in sorted(outcomes.items(), key=lambda item: -item[1].total()):
-        cordoned = sum(count for (caught, _), count in counts.items() if caught)
-        details = "; ".join(f"{count} x {text}" for (_, text), count in sorted(counts.items(), reverse=True))
-        rows.append([kind, counts.total(), cordoned, counts.total() - cordoned, details])
-    rows.append(["Total", *(sum(row[column] for row in rows) for column in (1, 2, 3)), " "])
-    print_table(["class", "faults", "cordoned", "not", "how, or why not"], rows)
+    for (part, kind), own in sorted(outcomes.items(), key=lambda item: (item[0][0], -len(item[1]))):
+        details = "; ".join(f"{count} x {each.how}" for each, count in sorted(Counter(own).items(), reverse=True))
+        rows.append([part, kind, len(own), sum(e.incident for e in own), sum(e.cordoned for e in own), details])
+    totals = [sum(row[column] for row in rows) for column in (2, 3, 4)]
+    rows.append(["Total", " ", *totals, " "])
+    print_table(["class", "description", "faults", "incident", "cordoned", "how, or why not"], rows)
+    print(f"\nFailures with an incident: {totals[1] / max(totals[0], 1):.1%}")
     wrong = replay.healthy_cordons()
-    print(f"\nCordons of a node with no GPU fault open: {len(wrong)}")
+    print(f"Cordons of a node with no fault open: {len(wrong)}")
     for node, time in wrong:
         print(f"  {node} on day {(time - START) / DAY:.4f}")
-    print("Node-hours out: {:,.0f}, of which {:,.1f} with no GPU fault open".format(*replay.hours_out()))
+    print("Node-hours out: {:,.0f}, of which {:,.1f} with no fault open".format(*replay.hours_out()))
     print(f"Repeat offenders released by hand: {replay.released_by_hand}")
     print(f"Times that the budget ran out: {sum(e.type == 'budget.exhausted' for e in replay.decisions[FLEET])}")
 
 
 def compare(replay: Replay, harmless: list[trace_direct.Span], end: float, nodes: int) -> bool:
     """Prints the real report of the replay beside the direct computation, and returns whether they agree."""
-    spans = [
-        trace_direct.Span(each.node, each.gpu, each.symptom.name if each.symptom else None, each.start, each.end)
-        for each in replay.faults
-    ]
+    spans = []
+    for each in replay.faults:
+        symptom, booted = each.symptom and each.symptom.name, max([0, *reboots(each.node, replay.faults, each.start)])
+        spans.append(trace_direct.Span(each.node, each.index, symptom, each.start, each.end, booted))
     print()
     stages = trace_direct.steps(spans, START, end)
-    print_table(
-        ["GPU faults", "number", "GPU-hours"], [[name, count, f"{hours:,.1f}"] for name, count, hours in stages]
-    )
+    print_table(["failures", "number", "GPU-hours"], [[name, count, f"{hours:,.1f}"] for name, count, hours in stages])
     whole, half = (compute(replay.records, (end - START) / parts, end, since=START, nodes=nodes) for parts in (1, 2))
     rows = []
     for period, totals in {"whole": whole, "first half": half.previous, "second half": half}.items():
@@ -228,7 +243,7 @@ def main() -> None:
     for node in nodes:
         own, spells = node_events(node, [fault for fault in faults if fault.node == node], end, not options.idle, draw)
         events += own
-        harmless += (trace_direct.Span(node, each.gpu, each.symptom.name, each.start, each.end) for each in spells)
+        harmless += (trace_direct.Span(node, each.index, each.symptom.name, each.start, each.end) for each in spells)
     days = (end - START) / DAY
     print(
         f"{len(nodes)} nodes, {days:.0f} days, {len(harmless):,} harmless spells, {len(events):,} events from agents\n"
