@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from gpu_watchdog.config.servers import Address
 from gpu_watchdog.metrics.endpoint import serving, single
 from support.parts import ROOT, eventually, free_port, program
+from support.rdma import RdmaCard, add_ports
 from support.web import address_of, get
 
 ALERTS = ROOT / "deploy/prometheus-alerts.yaml"
@@ -29,7 +30,7 @@ class Scrape:
         self.text = text
         self.samples = [sample for family in text_string_to_metric_families(text) for sample in family.samples]
 
-    def __call__(self, name, **labels):
+    def __call__(self, name, /, **labels):
         named = (each for each in self.samples if each.name == f"gpu_watchdog_{name}")
         return [each.value for each in named if labels.items() <= each.labels.items()]
 
@@ -70,6 +71,28 @@ async def test_the_agent_gives_fresh_readings_without_a_bus_and_leaves_out_what_
     assert found("conditions", type="device.lost") == [1]
     promtool("check", "metrics", given=found.text)
     assert daemon.stop() == 0
+
+
+async def test_the_agent_gives_the_ports_and_sensors_that_it_watches(cli, fake_nvml, host, bmc, tmp_path):
+    fake_nvml.add("h100")
+    first, second = add_ports(host, 2)
+    RdmaCard(host, 9, up=False)
+    bmc.add_fan('FAN "5"\\', rpm=0)
+    config = {"state_dir": tmp_path / "state", "agent": fake_nvml.agent_config, "metrics": {"agent": ANY_PORT}}
+    daemon = cli.start("agent", config=config, env=fake_nvml.env | bmc.attach(host))
+    found = await scrape(daemon, lambda found: found("port_up") == [1, 1] and found("sensor_ok"))
+    assert found("port_rate_bytes_per_second", kind="port", name="mlx5_0/1", pci=first.pci) == [50e9]
+    assert (found("sensor_ok", name="FAN1"), found("fan_speed_rpm", name="FAN1")) == ([1], [9000])
+    assert sorted(found("sensor_ok", kind="fan"))[:2] == [0, 1]
+
+    first.count(symbol_error=7)
+    first.flap()
+    second.down()
+    await scrape(daemon, lambda found: found("port_errors_total", pci=first.pci, error="symbol") == [7])
+    await scrape(daemon, lambda found: found("port_flaps_total") == [1, 0])
+    found = await scrape(daemon, lambda found: found("conditions", type="port.down") == [1])
+    assert (found("port_up", pci=second.pci), found("port_rate_bytes_per_second", pci=second.pci)) == ([0], [])
+    promtool("check", "metrics", given=found.text)
 
 
 async def test_the_leader_reports_on_the_fleet_and_a_standby_only_on_itself(fleet, slack):

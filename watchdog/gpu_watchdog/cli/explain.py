@@ -7,9 +7,10 @@ from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.cli.options import Answer, Config, Detail, Form, Nodes, node_names, on_bus
 from gpu_watchdog.cli.output import print_json, print_lines, print_table
 from gpu_watchdog.engine.core.remedy_text import MENDING
+from gpu_watchdog.fleet.components import COMPONENT_HEADS, component_rows
 from gpu_watchdog.fleet.explain import Explanation, MatchDetails, Told, explain_node
 from gpu_watchdog.fleet.faults import FaultView, read_faults
-from gpu_watchdog.fleet.readings import GPU_HEADS, gpu_cells, own_fields
+from gpu_watchdog.fleet.readings import GPU_HEADS, clock_and_power, gpu_cells, own_fields
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.text import format_duration, plural, stamp
 from gpu_watchdog.store.views import read_engine
@@ -47,7 +48,13 @@ def _print(why: Explanation, now: float, detail: bool) -> None:
     print_lines([*_remedy(why, now), *_way_back(why), "", *_agent(why, now)])
     if why.gpus and why.read and (detail or not why.faults):
         print(f"Readings from {format_duration(now - why.read.timestamp())} ago:")
-        print_table(GPU_HEADS, (gpu_cells(each, why.gpu_health[each.slot]) for each in why.gpus))
+        rows = ([*gpu_cells(each, why.gpu_health[each.slot]), *clock_and_power(each)] for each in why.gpus)
+        print_table((*GPU_HEADS, "clock", "power"), rows)
+    in_trouble = [each for each in why.components if each.health in ("faulty", "degraded")]
+    if components := why.components if detail or not why.faults else in_trouble:
+        print()
+        print_table(COMPONENT_HEADS, component_rows(components))
+        print_lines([""] * (not detail))
     if not detail:
         print_lines(
             [f"For each incident, the readings and the latest events: gpu-watchdog explain --detail {why.node}"]
@@ -74,12 +81,14 @@ def _fault_sections(why: Explanation, fault: FaultView) -> dict[str, Sequence[st
     # For each receiver, its latest message about the fault.
     notices = (each for match in matches for each in match.told if not each.folded)
     told = {(each.receiver, each.to): each for each in sorted(notices, key=lambda one: (not one.time, one.time or 0))}
-    in_way_back = why.returns and fault.cordon not in (None, "overridden")
+    guards = {name: words for match in reversed(matches) for name, words in match.guards.items()}
+    # A fault that is overridden, or part of an outage, does not keep the node out, even while another does.
+    in_way_back = fault.cordon and any(f"ends {fault.ends}." in step for step in why.returns)
     return {
         "Rule": [f"{fault.rule} ({fault.severity}), since {stamp(fault.since)}{'; flapping' * fault.flapping}"],
         "Symptoms": _few(fault.symptoms),
         "Also on": [each.scope for each in why.outbreaks if each.id == fault.outbreak],
-        "Guard": _few({name: words for match in reversed(matches) for name, words in match.guards.items()}.values()),
+        "Guard": _few(words for words in guards.values() if words not in why.summary),
         "Notified": ["; ".join(_few(map(_told, told.values()))) or None],
         "Next": [fault.next_step],
         "Ends": [None if in_way_back else fault.ends],

@@ -15,7 +15,7 @@ from gpu_watchdog.cli.output import Columns, Row, print_rows
 from gpu_watchdog.config.problems import ConfigError, unknown
 from gpu_watchdog.config.settings import load_settings
 from gpu_watchdog.fleet import totals
-from gpu_watchdog.fleet.inventory import Source, announce, read_inventory, wait_for
+from gpu_watchdog.fleet.inventory import Source, announce, read_inventory, remarks, wait_for
 from gpu_watchdog.fleet.rows import FIELDS
 from gpu_watchdog.fleet.selection import Wanted, parse_memory
 from gpu_watchdog.model.actions import ActionError
@@ -185,6 +185,8 @@ def wait(
         raise typer.Exit(TIMED_OUT)
     print_rows(rows, output, FIELDS, GPU_IDENTITY, "")
     sys.stdout.flush()
+    for remark in remarks(rows):
+        _remark(remark)
     if receiver:
         try:
             asyncio.run(announce(receiver, rows))

@@ -11,7 +11,15 @@ import typer
 from gpu_watchdog.cli.options import Config, Format, Output, on_bus
 from gpu_watchdog.cli.output import ignore_broken_pipe, print_csv, print_json, print_lines, print_table
 from gpu_watchdog.fleet.filters import parse_moment
-from gpu_watchdog.fleet.reliability import Group, Reliability, Totals, WorstCard, WorstNode, read_reliability
+from gpu_watchdog.fleet.reliability import (
+    Group,
+    Reliability,
+    Totals,
+    WorstCard,
+    WorstComponent,
+    WorstNode,
+    read_reliability,
+)
 from gpu_watchdog.model.text import format_duration, listing, one_line, plural, stamp
 
 _LONGEST = 3650 * 86_400
@@ -22,7 +30,7 @@ _CSV_FIELDS = (
     *("mtbf_hours", "node_mtbf_hours", "mttr_seconds", "observed_hours"),
     *("faults_change", "warnings_change", "gpu_hours_lost_change"),
 )
-_CSV_LISTS = ("by_kind", "by_sku", "by_rack", "by_driver", "worst_nodes", "worst_cards", "series")
+_CSV_LISTS = ("by_kind", "by_sku", "by_rack", "by_driver", "worst_nodes", "worst_cards", "worst_components", "series")
 
 
 def report(
@@ -87,7 +95,11 @@ def _print_tables(found: Reliability) -> None:
         print()
         print_table(("remedy", "tried", "cured"), [(each.step, each.tried, each.cured) for each in found.by_remedy])
         print(f"Left to a person after these: {plural(found.left_to_person, 'fault')}.")
-    if worst := [*found.worst_nodes[:_WORST_ROWS], *found.worst_cards[:_WORST_ROWS]]:
+    if worst := [
+        *found.worst_nodes[:_WORST_ROWS],
+        *found.worst_cards[:_WORST_ROWS],
+        *found.worst_components[:_WORST_ROWS],
+    ]:
         print()
         print_table(("worst", "name", "faults", "warnings", "GPU-hours lost", "kinds"), map(_worst_row, worst))
 
@@ -152,6 +164,7 @@ def _counts(group: Group) -> list[str]:
 
 def _worst_row(worst: WorstNode) -> list[str]:
     name, kinds = one_line(worst.name or "", _NAME_WIDTH), listing(((kind, 1) for kind in worst.kinds), 30)
-    if isinstance(worst, WorstCard):
-        return ["card", name, *_counts(worst), f"{kinds} (in {one_line(worst.node, _NAME_WIDTH)})"]
+    if isinstance(worst, WorstCard | WorstComponent):
+        what = "card" if isinstance(worst, WorstCard) else "component"
+        return [what, name, *_counts(worst), f"{kinds} (in {one_line(worst.node, _NAME_WIDTH)})"]
     return ["node", name, *_counts(worst), kinds]

@@ -9,12 +9,15 @@ from gpu_watchdog.bus.port import BusError
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.doctor.bmc import check_bmc
 from gpu_watchdog.doctor.bus import AFTER_RESET, check_bus
 from gpu_watchdog.doctor.engine import check_receiver, check_rules, check_scheduler
+from gpu_watchdog.doctor.ports import check_ports
 from gpu_watchdog.doctor.remedies import check_remediation, check_remedies
 from gpu_watchdog.model.actions import Diagnosis
 from gpu_watchdog.model.events.lifecycle import DriverUnavailable
 from gpu_watchdog.model.text import format_duration
+from gpu_watchdog.probes.bmc import has_bmc
 from gpu_watchdog.probes.host import HostProbe
 from gpu_watchdog.probes.kernel_log.follower import this_boot
 from gpu_watchdog.process import in_background
@@ -47,7 +50,9 @@ async def examine(settings: Settings, role: str | None, send_test: bool, note: C
         expected = role == "agent" or alone or bool(settings.agent.expected_gpus)
         is_agent = (await run({"driver": check_driver(settings, expected)}))[0].result != "skipped"
     if is_agent:
-        await run({"kernel log": check_kernel_log(settings.agent)})
+        await run({"kernel log": check_kernel_log(settings.agent), "ports": check_ports(settings)})
+        if has_bmc(settings.agent.host_root):
+            await run({"bmc": check_bmc(settings)})
         if settings.agent.remedies.allowed:
             note(check_remedies(settings.agent.remedies))
     else:

@@ -17,10 +17,13 @@ from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.engine.core.inputs import Input, Tick
 from gpu_watchdog.engine.core.step import Core
+from gpu_watchdog.fleet.agent_history import read_history
 from gpu_watchdog.fleet.health import Health, Level, judge, level_of_condition, level_of_match
+from gpu_watchdog.fleet.slow_gpus import confirm_slow_gpus
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.events.catalog import describe, typed
 from gpu_watchdog.model.records import Report
+from gpu_watchdog.model.snapshot import ComponentReading
 from gpu_watchdog.model.state import State
 from gpu_watchdog.model.text import format_duration
 from gpu_watchdog.probes.components import ComponentProbe
@@ -28,7 +31,7 @@ from gpu_watchdog.probes.host import HostProbe
 from gpu_watchdog.probes.kernel_log.follower import this_boot
 from gpu_watchdog.process import in_background
 from gpu_watchdog.rules.rule import Rule
-from gpu_watchdog.signals.state import DiffState
+from gpu_watchdog.signals.ports import Port
 
 _LOG_SECONDS = 5.0
 
@@ -43,32 +46,44 @@ class Finding(BaseModel):
 
 
 async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[Report, list[Event]]:
-    """The readings, and the events that an agent with no memory would send. Nothing is debounced.
+    """The readings, and the events that an agent would send if it remembered only its components. Nothing is debounced.
 
     A driver that is slow to start gets `seconds`, less the time for the log.
     """
     agent = settings.agent
     probe = HostProbe(agent, debounce=False, slow_start=seconds - 2 * _LOG_SECONDS)
-    diff = NodeDiff(agent, DiffState(), debounce=False)
+    diff = NodeDiff(agent, read_history(settings.state_dir), debounce=False)
     with using_driver(settings.state_dir):
         try:
             snapshot, checked, components = await asyncio.gather(
                 probe.read(), _run_checks(agent), ComponentProbe(settings, diff.state, once=True).read_once()
             )
+            await confirm_slow_gpus(probe, snapshot, seconds)
         finally:
             await probe.close()
+    for port in components.get("ports", ()) if "ports" in diff.state.topics else ():
+        if isinstance(port, Port):
+            port.has_received = False  # Old traffic only hints at a port's use, and the agent knows better.
     snapshot.components, now = components, time.time()
-    merger = LogMerger(agent.node, agent.labels)
+    ports = [each.component for each in components.get("ports", ())]
+    merger = LogMerger(agent.node, agent.labels, ports=lambda: ports)
     merger.know((each.gpu for each in snapshot.gpus), {each.pci: each.bridges for each in probe.devices or ()})
     reading = in_background(lambda: _read_log(agent, merger, now))
     if (await asyncio.wait([reading], timeout=_LOG_SECONDS + 1))[0]:
         snapshot.contained, logged = reading.result()
     else:
         logged = merger.readability(f"{agent.kernel_log}: no answer", ())
-    events = diff.poll(snapshot, now) + diff.record([*logged, *checked], now)
+    events = diff.poll(snapshot, now)
+    # Only the poll tells which ports are watched.
+    unwatched = [each.component for each in components.get("ports", ()) if not each.watched]
+    events += diff.record([*(each for each in logged if each.component not in unwatched), *checked], now)
     reporter = Reporter(agent, diff)
     reporter.saw(snapshot, now)
-    return reporter.current(now), events
+    report = reporter.current(now)
+    unread = (topic for name, topic in diff.state.topics.items() if name not in components)
+    parts = (part.component for topic in unread for part in topic.parts.values())
+    report.components += [ComponentReading(component=each, state="no answer in time") for each in parts]
+    return report, events
 
 
 def _read_log(agent: AgentSettings, merger: LogMerger, now: float) -> tuple[list[str], list[EventData]]:
@@ -122,6 +137,16 @@ def judge_poll(
             findings.append(_finding(event, "critical", describe(event)))
     kept = [each for each in findings if each.status in ("critical", "unknown") or each.event not in blind]
     return kept, judge(state.nodes.get(node), known=not blind)
+
+
+def not_yet_judged(report: Report, health: Health) -> list[Finding]:
+    """A port that is down soon after a boot raises nothing, but the node is not yet fit for a job."""
+    down = (each for each in report.components if each.watched and each.working is False)
+    return [
+        Finding(status="warning", message=f"{each.component.label()} is {each.state}", action="may still be starting")
+        for each in down
+        if each.component.slot not in health.parts
+    ]
 
 
 def _finding(event: Event, status: Level, message: str, rule: str | None = None, action: str | None = None) -> Finding:

@@ -19,6 +19,7 @@ from gpu_watchdog.engine.core.status_text import (
     service_word,
     why_in_service,
 )
+from gpu_watchdog.fleet.components import ComponentView, view_components
 from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, on_node, read_faults, remedy_among
 from gpu_watchdog.fleet.guards import guards_on, release_conditions
 from gpu_watchdog.fleet.health import Health, Level, is_read, judge
@@ -95,6 +96,7 @@ class Explanation(BaseModel):
     read: datetime | None
     gpus: list[GpuReading]
     gpu_health: dict[str, str]
+    components: list[ComponentView]
     faults: list[FaultView]
     outbreaks: list[OutbreakView]
     matches: list[MatchDetails]
@@ -157,6 +159,7 @@ async def explain_node(
         read=report.time if report else None,
         gpus=report.gpus if report else [],
         gpu_health={each.slot: health.of_gpu(each.slot, bool(each.lost)) for each in (report.gpus if report else ())},
+        components=view_components(report.components if report else (), health),
         faults=faults,
         outbreaks=outbreaks,
         matches=[_match(state, match, list(decisions), now) for match in matches],

@@ -9,7 +9,7 @@ from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.engine.core.fault_text import Summary, step_for_outbreak
 from gpu_watchdog.engine.core.faults import adopt_incidents
-from gpu_watchdog.engine.core.status_text import FOREIGN, is_moot
+from gpu_watchdog.engine.core.status_text import FOREIGN, OUTAGE, is_moot
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.fleet.remedies import RemedyView, readers_world, view_remedy
 from gpu_watchdog.model.allocations import Allocation
@@ -20,7 +20,7 @@ from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.store.records import read_record
 
 _READS_AT_ONCE = 32
-_UNTRIED = ("would cordon", "waiting for budget", "running a command", "would run a command")
+_UNTRIED = ("would cordon", "waiting for budget", "running a command", "would run a command", OUTAGE)
 
 
 class FaultView(BaseModel):

@@ -90,9 +90,11 @@ def release_conditions(engine: EngineView, name: str, faults: list[FaultView], n
 
 
 def _ending(fault: FaultView, matches: list[Match], now: float) -> str:
-    place = f" at {fault.slots[0]}" if len(fault.slots) == 1 else ""
+    # A component is named in how it ends.
+    is_gpus = not any(match.event.component for match in matches)
+    place = f" at {fault.slots[0]}" if is_gpus and len(fault.slots) == 1 else ""
     ending = f"{fault.rule}{place} ends {how_it_ends(matches, now) or 'by itself'}."
     active = [match for match in matches if match.stage == "active"]
     on_card = all(not match.policy.manual and [match.event.slot] == fault.slots for match in active)
     awaits = any(match.awaits_event or match.condition_open for match in active)
-    return f"{ending} Replacing the card also counts." if awaits and on_card else ending
+    return f"{ending} Replacing the card also counts." if awaits and is_gpus and on_card else ending

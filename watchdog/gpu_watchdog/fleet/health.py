@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpu_watchdog.model.cards import NodeCards
+from gpu_watchdog.model.events.base import Event
+from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.state import DUPLICATED, SILENT, NodeState, Policy, Stage, State
 from gpu_watchdog.model.subjects import FLEET
@@ -15,6 +17,7 @@ from gpu_watchdog.store.views import stale_reason
 Level = Literal["critical", "unknown", "warning", "healthy"]
 WORST_FIRST: tuple[Level, ...] = ("critical", "unknown", "warning", "healthy")
 """A known fault outranks `unknown`."""
+ON_ITS_NODE = "on its node: "
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,29 @@ def judge(node: NodeState | None, known: bool, report: NodeCards | None = None) 
     if report and any(card.lost for card in report.gpus):
         levels.add("critical")
     return Health(worst(levels), known, parts)
+
+
+def component_trouble(node: NodeState) -> tuple[str | None, bool]:
+    """The worst that is wrong with its ports, fans or power supplies, in words, and whether no job should start there.
+
+    That is no fault of any GPU, but whoever is offered one needs to know.
+    """
+    held = [match for match in node.matches if match.in_incident and match.policy.takes_node_out]
+    held = [match for match in held if _is_of_component(match.event)]
+    if unfit := [match.message for match in held if match.stage == "active"]:
+        return _and_more(unfit), True
+    troubles = [describe(each) for each in node.conditions.values() if _is_of_component(each)]
+    troubles = troubles or [f"had a fault lately: {match.message}" for match in held]
+    return _and_more(troubles) if troubles else None, False
+
+
+def _is_of_component(event: Event) -> bool:
+    """A node that has too few ports cannot say which is absent."""
+    return event.source != "/engine" and (event.type == "port.down" or event.component is not None)
+
+
+def _and_more(troubles: list[str]) -> str:
+    return ON_ITS_NODE + troubles[0] + (f" (and {len(troubles) - 1} more)" if troubles[1:] else "")
 
 
 def is_read(node: NodeState) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpu_watchdog.bus.port import Bus, BusError
+from gpu_watchdog.fleet.health import ON_ITS_NODE
 from gpu_watchdog.fleet.rows import NodeRows, Row
 from gpu_watchdog.fleet.selection import Wanted
 from gpu_watchdog.model.actions import ActionError, Notification, Receiver
@@ -95,11 +96,17 @@ async def wait_for(bus: Bus, wanted: Wanted, timeout: float | None, remark: Call
         await asyncio.sleep(min(max(_PAUSE, 3 * (now - started)), deadline - now))
 
 
+def remarks(rows: list[Row]) -> list[str]:
+    """What is wrong with the nodes of these free GPUs."""
+    reasons = {row["node"]: row["reason"].removeprefix(ON_ITS_NODE) for row in rows if row["reason"]}
+    return [f"Note, on {node}: {reason}." for node, reason in reasons.items()]
+
+
 async def announce(receiver: Receiver, rows: list[Row]) -> None:
     """Raises ActionError when a few attempts have failed."""
     skus = listing(((sku, 1) for sku in dict.fromkeys(row["sku"] or "GPU" for row in rows)), 200)
     message = f"{plural(len(rows), 'GPU')} ({skus}) free on {listing(fold(row['node'] for row in rows), 300)}"
-    next_step = "Submit the job now: nothing is reserved."
+    next_step = listing(((each, 1) for each in ("Submit the job now: nothing is reserved.", *remarks(rows))), 500, " ")
     notification = Notification.unprompted(rows[0]["node"], "gpus-free", "gpus.free", message, next_step)
     retry = Retry(first=1.0)
     for attempt in range(1, _ATTEMPTS + 1):

@@ -23,6 +23,13 @@ def gpu_cells(reading: GpuReading, health: str) -> list[object]:
     return [gpu.index, gpu.pci, gpu.sku, degrees.get("core"), degrees.get("memory"), errors, width or None, state]
 
 
+def clock_and_power(reading: GpuReading) -> list[object]:
+    clock, power, reason = reading.clock_mhz, reading.power_watts, reading.clock_reason
+    why = f" ({reason.replace('_', ' ')})" if reason and reason != "none" else ""
+    limit = f" of {reading.power_limit_watts:,}" if reading.power_limit_watts else ""
+    return [None if clock is None else f"{clock:,} MHz{why}", None if power is None else f"{power:,}{limit} W"]
+
+
 def own_fields(event: Event) -> str:
     """What the event measured, under the names that a rule's `when` uses."""
     fields = {name: value for name, value in event.data.items() if name not in _NOT_READINGS and value != ""}

@@ -8,14 +8,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain, pairwise
-from statistics import fmean
+from statistics import fmean, median_high
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.bus.port import FAULTS_KEPT, Bus
 from gpu_watchdog.engine.core.faults import SETTLE, adopt_incidents
-from gpu_watchdog.model.faults import FaultRecord, record_of
+from gpu_watchdog.engine.core.status_text import OUTAGE
+from gpu_watchdog.model.faults import WAVE_LENGTH, FaultRecord, record_of
 from gpu_watchdog.model.state import State
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import listing, plural
@@ -67,6 +68,12 @@ class WorstCard(WorstNode):
     sku: str | None
 
 
+class WorstComponent(WorstNode):
+    """A port, fan or power supply. Its name is its kind and its own name."""
+
+    node: str
+
+
 class Point(Counts):
     start: datetime
     observed: bool = Field(description="False if it ended before recording began")
@@ -89,6 +96,7 @@ class Reliability(Totals):
     by_driver: list[Group]
     worst_nodes: list[WorstNode]
     worst_cards: list[WorstCard]
+    worst_components: list[WorstComponent]
     by_remedy: list[Rung] = Field(description="Of the faults that began in the period")
     left_to_person: int = Field(description="Those of them on which remedies were tried, and cured nothing")
     step_seconds: float
@@ -102,6 +110,8 @@ class _Charged(NamedTuple):
     record: FaultRecord
     out_from: float
     out_until: float
+    is_counted: bool = True
+    """False for all but one of the nodes in an outage. They add only their hours."""
 
     def gpu_hours(self, start: float, end: float) -> float:
         gpus = self.record.hardware.gpus if self.record.hardware else 0
@@ -113,14 +123,14 @@ class _Period(NamedTuple):
     end: float
 
     def counts(self, faults: Sequence[_Charged]) -> Counts:
-        began = [each.record.failure for each in faults if self.start <= each.record.start < self.end]
+        began = [record.failure for record in _counted(faults) if self.start <= record.start < self.end]
         lost = math.fsum(each.gpu_hours(*self) for each in faults)
         return Counts(faults=sum(began), warnings=began.count(False), gpu_hours_lost=lost)
 
     def mttr(self, faults: Sequence[_Charged]) -> float | None:
         repairs = [
             record.end - record.start
-            for record, _, _ in faults
+            for record in _counted(faults)
             if record.failure and not (record.one_off or record.overruled)
             if record.end is not None and self.start <= record.end < self.end
         ]
@@ -205,7 +215,8 @@ def compute(
     `given_up` has the ids of the open faults that the ladder has left to a person.
     """
     period, before = _Period(now - seconds, now), _Period(now - 2 * seconds, now - seconds)
-    faults = _charge(_once_each(each for each in records if each.start < now), now)
+    faults = _join_outages(_charge(_once_each(each for each in records if each.start < now), now), now)
+    own = [each for each in faults if not each.record.outage]
     recorded = now if since is None else since
     compared = before if recorded <= before.start else None
 
@@ -214,19 +225,20 @@ def compute(
         return sorted(filter(_has_news, groups), key=_worst_first)
 
     count = _count_steps(seconds)
-    treated = [record for record, _, _ in faults if record.tried and record.start >= period.start]
+    treated = [record for record, *_ in faults if record.tried and record.start >= period.start]
     return Reliability(
         **dict(period.totals(faults, recorded, nodes)),
         nodes=nodes,
-        open_faults=sum(record.failure and _end(record) > now for record, _, _ in faults),
+        open_faults=sum(record.failure and _end(record) > now for record in _counted(faults)),
         recorded_since=None if since is None else _moment(since),
         previous=before.totals(faults, recorded, nodes) if recorded < before.end else None,
         by_kind=by(lambda record: record.kind),
         by_sku=by(_sku),
         by_rack=by(lambda record: rack_of(record.labels, rack_label)),
         by_driver=by(lambda record: record.hardware.driver if record.hardware else None),
-        worst_nodes=_worst_nodes(faults, period, compared),
-        worst_cards=_worst_cards(faults, period, compared),
+        worst_nodes=_worst_nodes(own, period, compared),
+        worst_cards=_worst_cards(own, period, compared),
+        worst_components=_worst_components(own, period, compared),
         by_remedy=_by_remedy(treated),
         left_to_person=sum(not each.cured_by and (each.end is not None or each.id in given_up) for each in treated),
         step_seconds=seconds / count,
@@ -252,7 +264,8 @@ def _once_each(records: Iterable[FaultRecord]) -> list[FaultRecord]:
     starts: dict[tuple[object, int], float] = {}
     last_end: defaultdict[object, float] = defaultdict(float)
     for record in (record for record in records if record.id not in kept):
-        alike, slot = (record.node, record.kind, record.failure, *record.cards), int(record.start // SETTLE)
+        parts = (*record.cards, *record.components)
+        alike, slot = (record.node, record.kind, record.failure, *parts), int(record.start // SETTLE)
         near = (starts.get((alike, slot + offset), math.inf) for offset in (-1, 0, 1))
         if all(abs(start - record.start) >= SETTLE for start in near):
             kept[record.id], starts[alike, slot] = record, record.start
@@ -271,6 +284,28 @@ def _charge(records: Iterable[FaultRecord], now: float) -> list[_Charged]:
             out_until[record.node] = end = max(start, min(_end(record), now))
         faults.append(_Charged(record, start, end))
     return faults
+
+
+def _join_outages(faults: Sequence[_Charged], now: float) -> list[_Charged]:
+    """An outage is one fault, and the last node to recover stands for it.
+
+    A node that is still faulty long after most have recovered has a fault of its own.
+    """
+    changed = {}
+    for members in _split(faults, lambda record: [record.outage] if record.outage else []).values():
+        over = median_high(min(_end(each.record), now) for each in members) + WAVE_LENGTH
+        shared = {each.record.id: _end(each.record) for each in members if min(_end(each.record), now) <= over}
+        last = max(shared, key=shared.__getitem__)
+        for each in members:
+            key = each.record.id
+            update = {"kind": OUTAGE} if key in shared else {"outage": None}
+            is_counted = key == last or key not in shared
+            changed[key] = each._replace(record=each.record.model_copy(update=update), is_counted=is_counted)
+    return [changed.get(each.record.id, each) for each in faults]
+
+
+def _counted(faults: Iterable[_Charged]) -> Iterable[FaultRecord]:
+    return (each.record for each in faults if each.is_counted)
 
 
 def _end(record: FaultRecord) -> float:
@@ -333,8 +368,19 @@ def _worst_cards(faults: Sequence[_Charged], period: _Period, before: _Period | 
     return rows
 
 
+def _worst_components(faults: Sequence[_Charged], period: _Period, before: _Period | None) -> list[WorstComponent]:
+    parts = _split(faults, lambda record: (f"{slot}\n{record.node}" for slot in record.components))
+    rows = []
+    for group in _worst(parts, period, before):
+        own = parts[group.name]
+        latest = own[-1].record
+        group.name = latest.components[str(group.name).removesuffix(f"\n{latest.node}")]
+        rows.append(WorstComponent(**dict(group), kinds=_kinds(own, period), node=latest.node))
+    return rows
+
+
 def _kinds(faults: Iterable[_Charged], period: _Period) -> list[str]:
-    kinds = Counter(record.kind for record, _, _ in faults if _end(record) >= period.start)
+    kinds = Counter(record.kind for record, *_ in faults if _end(record) >= period.start)
     return [kind for kind, _ in kinds.most_common()]
 
 
@@ -361,7 +407,7 @@ def _series(faults: Sequence[_Charged], period: _Period, count: int, since: floa
 
 
 def _uncounted(faults: Iterable[_Charged], period: _Period) -> list[str]:
-    out = (record for record, start, end in faults if end > max(start, period.start))
+    out = (record for record, start, end, _ in faults if end > max(start, period.start))
     nodes = {record.node for record in out if not (record.hardware and record.hardware.gpus)}
     return [f"The GPU-hours leave out {plural(len(nodes), 'node')} whose number of GPUs is unknown."] if nodes else []
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from gpu_watchdog.engine.core.status_text import cordon_word
-from gpu_watchdog.fleet.health import judge
+from gpu_watchdog.fleet.health import component_trouble, judge
 from gpu_watchdog.model.cards import Card, Identity, Instance, Process
 from gpu_watchdog.model.state import NodeState
 from gpu_watchdog.schedulers import resource
@@ -14,6 +14,7 @@ from gpu_watchdog.store.views import DriverView, SchedulerView
 
 _MOST_UNREPORTED = 256
 _UNREAD = NodeState()
+_OPEN = ("free", "partly free")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +85,7 @@ class NodeRows:
         if self.is_unschedulable:
             self.cordon = self.cordon or "cordoned in the scheduler"
         self.health = judge(state or _UNREAD, engine_runs and not self.doubt, driver.report if driver else None)
+        self._trouble, self._is_unfit = component_trouble(state or _UNREAD)
 
     def combined(self) -> list[Row]:
         if self._scheduler.kind is None:
@@ -155,7 +157,9 @@ class NodeRows:
         if bar and bar[0] == "not offered" and use[0] == "in use":
             bar = None
         state, reason = self._barred(card, bar) or use
-        is_open = state in ("free", "partly free")
+        if self._trouble and state in _OPEN:
+            state, reason = "not offered" if self._is_unfit else state, self._trouble
+        is_open = state in _OPEN
         first = shares[0] if shares else None
         divided = [share for share in shares if share.count > 1 or share.profile]
         return {

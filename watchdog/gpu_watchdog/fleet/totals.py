@@ -17,7 +17,8 @@ def by_node(rows: Iterable[Row]) -> list[Row]:
     totals = []
     for group in _grouped(rows, lambda row: (row["node"], row["vendor"], row["sku"])):
         total = {"node": group[0]["node"]} | _sum(group)
-        total["reasons"] = sorted({row["reason"] or row["state"] for row in group if row["state"] not in _STATES})
+        remarked = (row for row in group if row["state"] not in _STATES or (row["reason"] and row["state"] != "in use"))
+        total["reasons"] = sorted({row["reason"] or row["state"] for row in remarked})
         total["users"] = list(dict.fromkeys(user for row in group for user in row["users"]))
         totals.append(total | {"labels": group[0]["labels"], "age_seconds": _oldest(group)})
     return totals

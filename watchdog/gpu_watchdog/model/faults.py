@@ -13,6 +13,7 @@ from typing import get_args
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.model.events.base import SEVERITIES, Blame, Need, Role, Severity
+from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.model.remedies import Attempt
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 
@@ -226,6 +227,8 @@ class FaultRecord(BaseModel):
     start: float
     end: float | None = Field(None, description="None while it lasts")
     cards: list[str] = Field([], description="The UUIDs, or else the slots, of the GPUs that had its cause")
+    components: dict[str, str] = Field({}, description="The same for components: the label of each, by its slot")
+    outage: str | None = Field(None, description="The same for all the nodes that one fault of the network cut off")
     sku: str | None = Field(None, description="Of the GPU that had its cause")
     hardware: Hardware | None = None
     tried: list[str] = Field([], description="The steps of the ladder that were carried out")
@@ -246,6 +249,9 @@ def record_of(fault: Fault) -> FaultRecord | None:
     ends = [each.ended for each in counted if each.ended is not None]
     is_over, last = len(ends) == len(counted), next(reversed(fault.attempts), None)
     gpus = (each.gpu for each in counted if each.gpu and (each is cause or each.role not in _EFFECTS))
+    parts = [each for each in counted if each.component and each.kind == cause.kind]
+    labels = {each.component.slot: each.component.label() for each in parts if each.component}
+    is_shared = fault.one_of_many and cause.event_type in CATALOG and CATALOG[cause.event_type].may_be_shared
     return FaultRecord(
         id=fault.id,
         node=fault.node,
@@ -259,6 +265,8 @@ def record_of(fault: Fault) -> FaultRecord | None:
         start=min(each.opened for each in counted),
         end=max(ends) if is_over else None,
         cards=list({gpu.pci or gpu.uuid: name[:200] for gpu in gpus if (name := gpu.uuid or gpu.pci)}.values()),
+        components={slot[:200]: labels.get(slot, slot)[:200] for each in parts for slot in each.slots},
+        outage=fault.wave if is_shared and out else None,
         sku=cause.gpu.sku[:200] if cause.gpu and cause.gpu.sku else None,
         hardware=fault.hardware,
         tried=[each.step for each in fault.attempts],

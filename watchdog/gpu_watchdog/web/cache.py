@@ -64,7 +64,7 @@ class Cache:
                 await details.catch_up(self._bus, self._log, picture.time)
             except BusError as failure:
                 error = str(failure)
-        return details.added_to(picture.node(name, details.heard)) | {"error": error}
+        return details.added_to(picture.node(name, details.heard), picture.health(name)) | {"error": error}
 
     async def close(self) -> None:
         if self._reading:

@@ -8,6 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from gpu_watchdog.bus.port import Bus, Entry, LogInfo
+from gpu_watchdog.fleet.components import view_components
+from gpu_watchdog.fleet.health import Health
 from gpu_watchdog.fleet.rows import Row
 from gpu_watchdog.model.events.base import Event, OpenCondition
 from gpu_watchdog.model.events.catalog import describe
@@ -16,6 +18,7 @@ from gpu_watchdog.model.records import Heartbeat, Report
 from gpu_watchdog.store.records import read_record
 
 NODE_EVENTS = 200
+_FIGURES = ("utilization_percent", "memory_used_bytes", "clock_mhz", "clock_reason", "power_watts", "power_limit_watts")
 
 
 class Timeline:
@@ -75,11 +78,12 @@ class Details:
             self.heard = beat.time if beat else None
             await self._timeline.catch_up(bus, log)
 
-    def added_to(self, node: Row) -> Row:
+    def added_to(self, node: Row, health: Health) -> Row:
         report = self._report
         return node | {
             "read_at": report and report.time,
             "gpus": [row | _readings(report, row["pci"] or row["uuid"]) for row in node["gpus"]],
+            "components": [each.model_dump() for each in view_components(report.components if report else (), health)],
             "conditions": [_condition_row(each, self._node) for each in report.conditions] if report else [],
             "events": self._timeline.events,
         }
@@ -98,10 +102,10 @@ def _condition_row(condition: OpenCondition, node: str) -> Row:
 def _readings(report: Report | None, slot: str) -> Row:
     reading = next((each for each in report.gpus if each.slot == slot), None) if report else None
     if report is None or reading is None:
-        return {"temperatures": {}, "utilization_percent": None, "memory_used_bytes": None, "ecc": {}}
+        return {"temperatures": {}, "ecc": {}} | dict.fromkeys(_FIGURES)
     limits = report.thresholds.get(slot, {})
     temperatures = {
         name: {"celsius": sensor.celsius, **limits.get(name, {})} for name, sensor in reading.temperatures.items()
     }
-    usage = reading.model_dump(include={"utilization_percent", "memory_used_bytes", "ecc"})
+    usage = reading.model_dump(include={*_FIGURES, "ecc"})
     return {"temperatures": temperatures} | usage

@@ -14,6 +14,7 @@ from gpu_watchdog.engine.core.status_text import CORDONED
 from gpu_watchdog.fleet.explain import verdict
 from gpu_watchdog.fleet.faults import FaultView, list_faults
 from gpu_watchdog.fleet.guards import release_conditions
+from gpu_watchdog.fleet.health import Health
 from gpu_watchdog.fleet.inventory import Inventory, read_inventory
 from gpu_watchdog.fleet.rows import NodeRows, Row
 from gpu_watchdog.fleet.status import list_incidents
@@ -62,6 +63,9 @@ class Picture:
 
     def current_name(self, name: str) -> str:
         return name if name in self.nodes else self._inventory.engine.state.current_name(name)
+
+    def health(self, name: str) -> Health:
+        return self._inventory.node(name).health
 
     def fleet(self) -> Row:
         return self._heading | {

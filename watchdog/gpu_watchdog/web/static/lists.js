@@ -6,9 +6,9 @@ import { ago, el } from "./dom.js";
 const WHOLE_FLEET = "_fleet";
 const TONES = [
   [/^task\.completed$/, "info"], // It may have passed or failed.
-  [/\.(recovered|restored|resolved|released|reporting|passed|ended|available|readable|completed)$/, "healthy"],
+  [/\.(recovered|converged|restored|resolved|released|reporting|passed|ended|available|readable|completed)$/, "healthy"],
   [/\.(cordoned|lost|failed|down|exhausted|required)$/, "critical"],
-  [/\.(opened|crossed|errors|logged|narrowed|pending|silent|unavailable|unhealthy|unreadable)$|^slowdown/, "warning"],
+  [/\.(opened|crossed|errors|logged|narrowed|pending|silent|unavailable|unhealthy|unreadable|degraded|flapped|lagging|diverged)$|^slowdown/, "warning"],
 ];
 
 /** Each health has a shape as well as a colour. */

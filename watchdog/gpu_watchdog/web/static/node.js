@@ -1,4 +1,4 @@
-// One node's view: its GPUs, what is wrong, and what has happened.
+// One node's view: its GPUs and components, what is wrong, and what has happened.
 
 import { linkTo } from "./address.js";
 import { ago, byId, draw, el, gibibytes, number, plural } from "./dom.js";
@@ -6,6 +6,8 @@ import { faultEntry, noFaults, orphanEntry } from "./faults.js";
 import { empty, mark, remedyTag, serviceTags, timeline } from "./lists.js";
 
 const COLDEST = 20;
+const FEW_NAMES = 8;
+const TONES = { lost: "critical", faulty: "critical", degraded: "warning" };
 
 export function showNode(node) {
   document.title = `${node.node} · GPU watchdog`;
@@ -14,6 +16,8 @@ export function showNode(node) {
   const causes = new Map(node.faults.map((fault) => [fault.id, fault]));
   const ageless = node.gpus.map((row) => ({ ...row, age_seconds: null, fault: causes.get(row.fault) }));
   draw(byId("gpus"), ageless, (gpus) => (gpus.length ? gpus.map(gpu) : el(".card", {}, empty("No GPU has been reported."))));
+  byId("components").hidden = !node.components.length;
+  draw(byId("components"), node.components, components);
   draw(byId("node-faults"), [node.faults, node.outbreaks, node.incidents, node.health === "unknown"], faults);
   draw(byId("remedy"), node.remedy, ladder);
   draw(byId("returns"), [node.returns, node.faults.length > 0 && node.node], wayBack);
@@ -72,18 +76,40 @@ function conditions(open) {
   return el("details", {}, el("summary", {}, `${plural(open.length, "open condition")}, as first reported`), open.map(line));
 }
 
+/** Those that are alike share a line, since a node can have 40 fans. */
+function components(all) {
+  const line = ([key, alike]) => {
+    const { kind, state, health } = alike[0];
+    const tone = TONES[health] ?? (health === "not watched" ? "info" : health);
+    const names = alike.map((each) => each.name).join(", ");
+    const isFolded = alike.length > FEW_NAMES && !TONES[health];
+    return el(
+      "li.component",
+      { "data-key": key, "data-health": tone },
+      el(".line", {}, mark(tone), el("b", {}, `${number(alike.length)} × ${kind}`), el("span.state", {}, state), el("span.tag", {}, health)),
+      isFolded ? el("details", {}, el("summary", {}, "Names"), el("p.names", {}, names)) : el("p.names", {}, names),
+    );
+  };
+  const groups = Map.groupBy(all, ({ kind, health, state }) => JSON.stringify([kind, health, state]));
+  return [el("h2", {}, "Ports, fans and power supplies"), el("ul", {}, [...groups].map(line))];
+}
+
 function gpu(row) {
   const { memory_bytes: memory, memory_used_bytes: used, utilization_percent: busy, ecc } = row;
   const shares = row.shares.map((share) => `${number(share.free)} of ${number(share.count)} ${share.profile ?? share.resource ?? "shares"} free`);
   const errors = ["uncorrected", "corrected"].filter((kind) => ecc[kind]).map((kind) => plural(ecc[kind], `${kind} error`));
+  const why = row.clock_reason && row.clock_reason !== "none" ? ` (${row.clock_reason.replaceAll("_", " ")})` : "";
+  const limit = row.power_limit_watts ? ` of ${number(row.power_limit_watts)}` : "";
   const facts = [
+    ["Clock", row.clock_mhz != null && `${number(row.clock_mhz)} MHz${why}`],
+    ["Power", row.power_watts != null && `${number(row.power_watts)}${limit} W`],
     ["Used by", row.users.join(", ")],
     ["Sharing", row.sharing && row.sharing !== "whole" && [row.sharing, ...shares].join(" · ")],
     ["Index", row.number !== row.index && row.state !== "lost" && `The driver now calls it GPU ${row.index}`],
     ["ECC", errors.join(", ")],
-    ["Why", !["lost", "cordoned"].includes(row.state) && row.reason],
+    [["free", "partly free"].includes(row.state) ? "Note" : "Why", !["lost", "cordoned"].includes(row.state) && row.reason],
   ];
-  const tone = { lost: "critical", faulty: "critical", degraded: "warning" }[row.card];
+  const tone = TONES[row.card];
   return el(
     `article.card.gpu${tone ? ".failed" : ""}`,
     { "data-key": row.pci ?? row.uuid, "data-health": tone },

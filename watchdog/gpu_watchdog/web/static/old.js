@@ -15,5 +15,6 @@ export function oldFleet(fleet) {
 }
 
 export function oldNode(node) {
-  return { ...node, isOld: true, health: health(node.health), gpus: node.gpus.map((row) => ({ ...row, card: card(row.card) })) };
+  const components = node.components.map((each) => ({ ...each, health: each.health === "healthy" ? "unknown" : each.health }));
+  return { ...node, isOld: true, health: health(node.health), gpus: node.gpus.map((row) => ({ ...row, card: card(row.card) })), components };
 }

@@ -84,6 +84,7 @@ function breakdowns(report) {
     ["By driver", "Version", report.by_driver, named],
     ["Worst nodes", "Node", report.worst_nodes, (row) => el("", {}, nodeLink(row.name), kinds(row))],
     ["Worst cards", "Card", report.worst_cards, (row) => el("", {}, nodeLink(row.node), el("p.identity", {}, row.name), kinds(row))],
+    ["Worst components", "Component", report.worst_components, (row) => el("", {}, nodeLink(row.node), el("p", {}, row.name), kinds(row))],
   ];
   return [...lists.filter(([, , rows]) => rows.some((row) => row.name)).map(breakdown), report.by_remedy.length > 0 && remedies(report)];
 }
