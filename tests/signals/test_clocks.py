@@ -187,6 +187,11 @@ def test_a_hot_card_is_raised_below_its_thresholds_and_cleared_only_at_the_same_
     assert watch.types(*node(), looks=30) == ["temperature.converged"]
 
 
+def test_a_card_that_has_crossed_a_threshold_gets_no_early_warning():
+    watch = Watch(*node())
+    assert watch.types(*node({"celsius": 86}), looks=200) == ["temperature.crossed"]
+
+
 def test_hot_cards_are_found_on_a_board_with_rows_and_beside_one_sibling():
     cards = node(HOT, HOT, {}, {}, celsius=45)
     assert raised(cards) == [(0, "temperature.diverged"), (1, "temperature.diverged")]

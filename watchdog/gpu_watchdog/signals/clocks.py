@@ -216,7 +216,9 @@ def _heat(poll: GpuPoll, siblings: list[GpuReading]) -> Iterator[EventData]:
         ours = round(core.celsius)
         hot, cool = ours - theirs >= margin, ours - theirs <= AS_COOL
     if key not in poll.state.conditions:
-        if _opens(poll, key, hot, bool(theirs)):
+        # It is an early warning, and adds nothing to one that has been given.
+        warned = poll.key("temperature", "core", "warning") in poll.state.conditions
+        if _opens(poll, key, hot and not warned, bool(theirs)):
             yield TemperatureDiverged(**poll.about(key), celsius=ours, siblings_celsius=theirs, power_watts=watts)
     elif ending := _ending(poll, key, hot, cool):
         del poll.slot.streaks[key]
