@@ -1,20 +1,21 @@
 #!/bin/bash
 # boot.sh FOLDER: install the product from a wheel into a Debian 12 root in FOLDER, boot that in QEMU with no network,
-# and run guest.sh there at each boot. Needs root, x86-64, debootstrap, qemu-system-x86 and e2fsprogs, and Python 3.11
-# in .venv, since the guest gets the wheels that this Python takes.
+# and run guest.sh there at each boot. Needs root, x86-64, debootstrap, qemu-system-x86, e2fsprogs, openipmi and
+# ipmitool, and Python 3.11 in .venv, since the guest gets the wheels that this Python takes.
 set -euo pipefail
 mkdir -p "$1"
 folder=$(realpath "$1")
 cd "$(dirname "$0")/../.."
 root=$folder/root
 
-if [ ! -e "$folder/bootstrapped" ]; then
+# The cloud kernel has no soft-RoCE and no IPMI.
+packages=systemd,systemd-sysv,udev,dbus,kmod,linux-image-amd64,python3-venv,nftables,nats-server,openssl,iproute2,ipmitool
+if ! grep -qsx "$packages" "$folder/bootstrapped"; then
   mirror=${MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
   rm -rf "$root"
-  debootstrap --variant=minbase \
-    --include=systemd,systemd-sysv,udev,dbus,kmod,linux-image-cloud-amd64,python3-venv,nftables,nats-server,openssl \
+  debootstrap --variant=minbase --include="$packages" \
     bookworm "$root" "${mirror:?set MIRROR to a Debian mirror}" >"$folder/debootstrap.log"
-  touch "$folder/bootstrapped"
+  echo "$packages" >"$folder/bootstrapped"
 fi
 
 rm -rf "$folder/source" "$root/opt/test" "$root/opt/gpu-watchdog"
@@ -48,8 +49,9 @@ ExecStartPost=/bin/sh -c 'until [ -p /run/nvml/faults ]; do sleep 0.2; done'
 END
 
 rm -f "$folder/disk"
-mkfs.ext4 -q -d "$root" "$folder/disk" 2G >/dev/null
-timeout 3600 qemu-system-x86_64 -m 1536 -smp 2 -nic none -display none \
+mkfs.ext4 -q -d "$root" "$folder/disk" 3G >/dev/null
+PYTHONPATH=tests .venv/bin/python tests/vm/with_bmc.py "$folder/out" \
+  timeout 3600 qemu-system-x86_64 -m 1536 -smp 2 -nic none -display none \
   -serial file:"$folder/console" -serial file:"$folder/out" -drive file="$folder/disk",format=raw,if=virtio \
   -kernel "$root"/boot/vmlinuz-* -initrd "$root"/boot/initrd.img-* \
   -append "root=/dev/vda rw console=ttyS0 quiet \

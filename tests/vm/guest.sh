@@ -69,7 +69,50 @@ rules:
   - {name: fatal-xid, until: {event: [node.rebooted, device.reset], for: 5s}}
   - {name: uncorrected-ecc, until: {event: [node.rebooted, device.reset], for: 5s}}
   - {name: gpu-lost, until: {for: 5s}}
+  - {name: port-down, for: 5s, until: {for: 5s}}
 END
+}
+
+says() { eventually "as_user events | grep '$1'"; }
+open_incident() { eventually "as_user status -o json | grep '$1'"; }
+
+ports_and_fans() {
+  echo "A soft-RoCE port, and a BMC behind the kernel's IPMI driver"
+  cat >/etc/gpu-watchdog/config.yaml <<END
+engine: {extra_rules: [/etc/gpu-watchdog/sooner.yaml]}
+END
+  check "the kernel has two RDMA ports, one of them down" 'modprobe rdma_rxe && for n in 0 1; do
+    ip link add fabric$n type dummy && rdma link add rxe$n type rxe netdev fabric$n; done &&
+    ip address add 192.0.2.1/24 dev fabric0 && ip link set fabric0 up &&
+    eventually "grep ACTIVE /sys/class/infiniband/rxe0/ports/1/state"'
+  check "and a BMC" 'modprobe -a ipmi_si ipmi_devintf && eventually "ipmitool sdr type Fan | grep FAN2"'
+  check "the service becomes ready" 'systemctl start gpu-watchdog'
+  check "explain shows the port and the fans" 'eventually "as_user explain gpu-01 -o json >/tmp/node &&
+    grep rxe0/1 /tmp/node && grep FAN2 /tmp/node"'
+  check "which raise nothing" 'as_user events -o json >/tmp/events && [ "$(count "(port|sensor)\.[a-z]*")" = 0 ]'
+
+  ip link set fabric0 carrier off
+  check "the port goes down" 'says "port.down .*rxe0/1" && open_incident "would cordon"'
+  check "check warns of it" 'gpu-watchdog check >/tmp/node; [ $? = 1 ] && grep rxe0/1 /tmp/node'
+  ip link set fabric0 carrier on
+  check "and comes back" 'says "rxe0/1 is up again" && says "port.flapped .*rxe0/1" && returns gpu-watchdog'
+  ip address del 192.0.2.1/24 dev fabric0
+  check "it loses its GID" 'says "rxe0/1 has lost its RoCE GID"'
+  ip address add 192.0.2.1/24 dev fabric0
+  check "and has it again" 'says "rxe0/1 has its RoCE GID again"'
+  ip link set fabric0 carrier off && ip link set fabric0 carrier on
+  check "a flap between two readings is counted" 'eventually "as_user events -o json >/tmp/events &&
+    [ \$(count port.flapped) = 2 ]"'
+  rdma link delete rxe0
+  check "the port goes" 'says "rxe0/1 is down: its card is gone"'
+  check "the one that was never up raised nothing" '! as_user events | grep rxe1'
+
+  # with_bmc.py reads these words.
+  echo "FAN2 stops"
+  check "a fan fails" 'says "sensor.failed .*FAN2" && open_incident FAN2'
+  echo "FAN2 turns"
+  check "and works again" 'says "sensor.recovered .*FAN2"'
+  rdma link delete rxe1
 }
 
 allow_remedies() {
@@ -193,7 +236,7 @@ only_watching() {
 
 echo >>boots
 case $(wc -l <boots) in
-  1) install_units; start_afresh; remedies_on_one_machine; lose_the_gpu ;;
+  1) install_units; start_afresh; ports_and_fans; start_afresh; remedies_on_one_machine; lose_the_gpu ;;
   2) is_back gpu-watchdog; start_afresh; fleet; lose_the_gpu ;;
   3) is_back gpu-watchdog-engine; start_afresh; only_watching; echo "All passed." ;;
   *) echo "FAILED: the machine rebooted once too often" ;;
