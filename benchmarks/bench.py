@@ -68,10 +68,10 @@ class Bench:
         await eventually(lambda: '"leading"' in engine.log, timeout=120)
         return engine
 
-    async def agent(self, node, /, **settings):
+    async def agent(self, node, env=None, /, **settings):
         """With the default interval and heartbeat."""
         section = node.agent_config | {"interval": "1s", "heartbeat": "10s"} | settings
-        agent = self.cli.start("agent", config=self.config | {"agent": section}, env=node.env)
+        agent = self.cli.start("agent", config=self.config | {"agent": section}, env=node.env | (env or {}))
         await eventually(lambda: node.looks > 2)
         return agent
 
