@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from gpu_watchdog.engine.core.fault_text import NETWORK, WAIT
 from gpu_watchdog.engine.core.status_text import OUTAGE, service_word
 from gpu_watchdog.fleet.faults import list_faults
+from gpu_watchdog.fleet.reliability import records_in
 from support.people import CHAT, People
 
 MINUTE = 60
@@ -78,12 +80,14 @@ def test_an_outage_is_one_message_and_its_end_another(fleet):
     switch_fails(rig, wait=people.wait)
     people.wait(10 * MINUTE)
     [text] = people.texts()
-    assert "16 of the fleet's 40 nodes" in text and "network" in text
+    assert "16 of the fleet's 40 nodes" in text and f"Next: {NETWORK}" in text
     [outbreak] = list_faults(rig.state, rig.now)[1]
     assert len(outbreak.nodes) == 16
     for node in NODES[:16]:
         port(rig, "restored", node)
         port(rig, "flapped", node)
+    people.wait(MINUTE)
+    assert {each.next_step for each in list_faults(rig.state, rig.now)[0]} == {WAIT}
     people.wait(15 * MINUTE)
     assert len(people.texts()) == 2
     assert not rig.state.incidents and not rig.decided("node.cordoned")
@@ -98,6 +102,7 @@ def test_the_last_nodes_to_recover_are_not_cordoned_but_one_that_stays_down_is(f
     assert not rig.cordoned
     rig.wait(20 * MINUTE)
     assert [each["node"] for each in rig.decided("node.cordoned")] == ["n15"]
+    assert [each.next_step[:15] for each in list_faults(rig.state, rig.now)[0]] == ["Check the cable"]
 
 
 def test_an_outage_that_spreads_slowly_cordons_its_first_four_nodes_at_most(fleet):
@@ -124,6 +129,7 @@ def test_nor_are_they_to_an_engine_that_reads_of_them_late(fleet):
         port(rig, "down", node, at=rig.now - hours * 60 * MINUTE)
     rig.wait(10 * MINUTE)
     assert rig.cordoned == set(NODES[:6])
+    assert [record.outage for record in records_in(rig.state)] == [None] * 6
 
 
 def test_a_port_that_was_down_before_stays_cordoned_and_a_later_one_is_cordoned(fleet):

@@ -31,7 +31,6 @@ from gpu_watchdog.probes.host import HostProbe
 from gpu_watchdog.probes.kernel_log.follower import this_boot
 from gpu_watchdog.process import in_background
 from gpu_watchdog.rules.rule import Rule
-from gpu_watchdog.signals.ports import Port
 
 _LOG_SECONDS = 5.0
 
@@ -61,9 +60,6 @@ async def poll_once(settings: Settings, seconds: float = math.inf) -> tuple[Repo
             await confirm_slow_gpus(probe, snapshot, seconds)
         finally:
             await probe.close()
-    for port in components.get("ports", ()) if "ports" in diff.state.topics else ():
-        if isinstance(port, Port):
-            port.has_received = False  # Old traffic only hints at a port's use, and the agent knows better.
     snapshot.components, now = components, time.time()
     ports = [each.component for each in components.get("ports", ())]
     merger = LogMerger(agent.node, agent.labels, ports=lambda: ports)

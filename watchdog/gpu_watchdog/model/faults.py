@@ -13,7 +13,6 @@ from typing import get_args
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.model.events.base import SEVERITIES, Blame, Need, Role, Severity
-from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.model.remedies import Attempt
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 
@@ -95,6 +94,7 @@ class Fault(BaseModel):
     hardware: Hardware | None = None
     attempts: list[Attempt] = Field([], description="The remedies that were carried out")
     one_of_many: bool = Field(False, description="Its wave has been as large as an outbreak")
+    outage: str | None = Field(None, description="Its wave, once that has been taken for a fault of the network")
     mending: bool = Field(False, description="The watchdog is mending it, or has, so it needs no page")
 
     @property
@@ -251,7 +251,6 @@ def record_of(fault: Fault) -> FaultRecord | None:
     gpus = (each.gpu for each in counted if each.gpu and (each is cause or each.role not in _EFFECTS))
     parts = [each for each in counted if each.component and each.kind == cause.kind]
     labels = {each.component.slot: each.component.label() for each in parts if each.component}
-    is_shared = fault.one_of_many and cause.event_type in CATALOG and CATALOG[cause.event_type].may_be_shared
     return FaultRecord(
         id=fault.id,
         node=fault.node,
@@ -266,7 +265,7 @@ def record_of(fault: Fault) -> FaultRecord | None:
         end=max(ends) if is_over else None,
         cards=list({gpu.pci or gpu.uuid: name[:200] for gpu in gpus if (name := gpu.uuid or gpu.pci)}.values()),
         components={slot[:200]: labels.get(slot, slot)[:200] for each in parts for slot in each.slots},
-        outage=fault.wave if is_shared and out else None,
+        outage=fault.outage if kind_of(fault.outage or "") == cause.kind else None,
         sku=cause.gpu.sku[:200] if cause.gpu and cause.gpu.sku else None,
         hardware=fault.hardware,
         tried=[each.step for each in fault.attempts],

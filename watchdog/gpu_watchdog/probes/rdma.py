@@ -59,7 +59,7 @@ class Rdma:
     def __init__(self, settings: Settings, once: bool) -> None:
         self._root, self._once = settings.agent.host_root, once
         self._ports = f"{self._root}/sys/class/infiniband"
-        self._readings = 0
+        self._readings, self._with_traffic = 0, False
         self._results: dict[str, Fields] = {}
         self._busy: set[str] = set()
         self._seen: dict[str, _Seen] = {}
@@ -68,7 +68,8 @@ class Rdma:
         """Remembered, since the default route goes when its port does."""
 
     async def read(self, watched: Sequence[Component]) -> list[Port]:
-        places = self._list()
+        # Old traffic only hints at a port's use, and an agent's history knows better.
+        places, self._with_traffic = self._list(), self._once and not watched
         if places:
             with_errors, self._readings = self._readings % _ERRORS_EVERY == 0, self._readings + 1
             reading = in_background(partial(self._read_all, places, with_errors))
@@ -182,7 +183,7 @@ class Rdma:
             paths = {kind: f"{place.folder}/counters/{name}" for kind, name in _ERRORS.items()}
             paths |= {"crc": f"{net}/statistics/rx_crc_errors"} if net else {}
             fields["errors"] = {kind: count for kind, path in paths.items() if (count := read_number(path)) is not None}
-        if self._once:
+        if self._with_traffic:
             fields["has_received"] = bool(read_number(f"{place.folder}/counters/port_rcv_data"))
         return fields
 

@@ -46,7 +46,7 @@ class Port(ComponentReading):
     gid: int | None = Field(None, description="Of a RoCE port: 0 for none, 1 if only link-local, 2 if routable")
     flaps: int = Field(0, description="How often it has gone down and come back since the agent started")
     errors: dict[PortError, int] = Field(default_factory=dict)
-    has_received: bool = Field(False, description="It is down, but has had traffic since its driver started")
+    has_received: bool = Field(False, description="It has had traffic. Read only for one poll with no history")
     other_use: bool = Field(False, description="It has the default route, or belongs to a pod, a guest or a bond")
 
 
@@ -241,7 +241,7 @@ def _never_seen_up(poll: TopicPoll, fabric: list[Port], up: list[Port]) -> Itera
     down = [port for port in others if port.working is False and (port.link_layer in layers or not up)]
     unread = sum(port.working is None for port in others)
     if len(down) != expected - len(parts) - unread:
-        down = [port for port in down if port.has_received and not poll.debounce and expected == 0]
+        down = [port for port in down if port.has_received and expected == 0]
     for port in down:
         yield from _judge(poll.watch(port.component), port, up)
     if SHORTFALL not in poll.state.conditions:

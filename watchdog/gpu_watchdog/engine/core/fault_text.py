@@ -5,13 +5,14 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from gpu_watchdog.engine.core import remedy_text
-from gpu_watchdog.engine.core.status_text import CORDONED, how_it_ends, service_word
+from gpu_watchdog.engine.core.status_text import CORDONED, OUTAGE, how_it_ends, service_word
 from gpu_watchdog.model.faults import Fault, Symptom, account, remaining, strongest, worst_severity
 from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.model.state import Ladder, Match, NodeState, State
 from gpu_watchdog.model.text import plural
 
 WAIT = "Nothing for now. The fault has gone, and the watchdog is making sure that it stays away."
+NETWORK = "Check the switch or the subnet manager that the nodes in this outage share."
 BECAUSE = "; likely cause: "
 
 
@@ -75,8 +76,9 @@ class Summary:
         ours = [each for each in self._present if each.takes_node_out or not self.takes_node_out]
         to_cure = [each for each in ours if each.incident in active or each.one_off]
         # A node with no jobs cools down even if its fan is dead, so a person's work is still to do.
-        to_cure = to_cure or [each for each in ours if each.need == "inspect"]
-        return strongest(to_cure) if to_cure else None
+        to_cure = to_cure or [each for each in ours if each.need == "inspect" and not self._fault.outage]
+        step = strongest(to_cure) if to_cure else None
+        return step.model_copy(update={"next_step": NETWORK}) if step and self.service == OUTAGE else step
 
     @property
     def ladder(self) -> Ladder | None:
@@ -102,7 +104,9 @@ class Summary:
 
 def step_for_outbreak(step: str | None) -> str | None:
     """`step` is that of one node."""
-    return step if step in (None, WAIT) else f"Look for a cause that these nodes share. If there is none: {step}"
+    if step in (None, WAIT, NETWORK):
+        return step
+    return f"Look for a cause that these nodes share. If there is none: {step}"
 
 
 def _topic(symptom: Symptom) -> tuple[str, str]:

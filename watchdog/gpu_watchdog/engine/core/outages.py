@@ -30,7 +30,10 @@ def review(world: World, name: str) -> None:
     for match in (each for each in node.matches if each.outage):
         found = faults.find(world, name, world.state.incidents[match.group].id)
         is_due = match.acts_at <= world.now
-        outage = "confirmed" if found and _is_outage(world, *found, is_due) else None if is_due else match.outage
+        wave = found and _outage_of(world, *found, is_due)
+        if found and wave and found[0].outage != wave:
+            world.state.faults.edit(found[0].id).outage = wave
+        outage = "confirmed" if wave else None if is_due else match.outage
         if outage != match.outage:
             world.state.nodes.edit(name)
             match.outage = outage
@@ -41,18 +44,18 @@ def review(world: World, name: str) -> None:
             world.timers.set("node", name, world.now + _REVIEW)
 
 
-def _is_outage(world: World, fault: Fault, symptom: Symptom, look: bool) -> bool:
+def _outage_of(world: World, fault: Fault, symptom: Symptom, look: bool) -> str | None:
     """It is remembered for a while, so that the last few nodes to recover are not taken out just before they do."""
     if (wave := next((each for each in reversed(fault.waves) if kind_of(each) == symptom.kind), None)) is None:
-        return False
+        return None
     key, members = f"outage {wave}", world.waves[wave].values()
     is_known = key in world.state.memos
     if look and len(list(islice((each for each in members if _is_alike(each, symptom)), MANY))) == MANY:
         world.remember(key, seconds=2 * _REVIEW)
         if not is_known:
             world.unsettled |= dict.fromkeys(each.node for each in members)
-        return True
-    return is_known
+        return wave
+    return wave if is_known else None
 
 
 def _is_alike(fault: Fault, symptom: Symptom) -> bool:
