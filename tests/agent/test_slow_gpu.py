@@ -3,6 +3,7 @@
 import pytest
 
 from gpu_watchdog.fleet.slow_gpus import confirm_slow_gpus
+from gpu_watchdog.metrics.agent import agent_metrics
 from gpu_watchdog.model.snapshot import Snapshot
 from gpu_watchdog.probes.nvml.probe import NvmlProbe
 from gpu_watchdog.probes.port import FULL_READ, SimulatedProbe
@@ -73,3 +74,11 @@ async def test_check_believes_a_low_clock_only_if_it_lasts(mhz, load, slow):
     first = Snapshot(gpus=[gpu(utilization_percent=100, clock_mhz=396), sibling])
     await confirm_slow_gpus(SimulatedProbe([gpu(utilization_percent=load, clock_mhz=mhz), sibling]), first, 0)
     assert bool(slow_gpus(first)) == slow
+
+
+async def test_the_clock_and_the_power_are_metrics(node):
+    node.nvml.add(**BUSY)
+    await node.start()
+    found = {each.name: each.value for family in agent_metrics(node._agent, "gpu-01") for each in family.samples}
+    names = ("clock_hertz", "power_watts", "power_limit_watts")
+    assert [found[f"gpu_watchdog_gpu_{name}"] for name in names] == [1.98e9, 629, 700]
