@@ -93,7 +93,8 @@ END
 
   ip link set fabric0 carrier off
   check "the port goes down" 'says "port.down .*rxe0/1" && open_incident "would cordon"'
-  check "check warns of it" 'gpu-watchdog check >/tmp/node; [ $? = 1 ] && grep rxe0/1 /tmp/node'
+  check "check warns of it" 'FAKE_NVML=/run/nvml/nvml LD_LIBRARY_PATH=/opt/test/nvml/new gpu-watchdog check |
+    tee /tmp/node && head -n 1 /tmp/node | grep "GPU WARNING.*rxe0/1"'
   ip link set fabric0 carrier on
   check "and comes back" 'says "rxe0/1 is up again" && says "port.flapped .*rxe0/1" && returns gpu-watchdog'
   ip address del 192.0.2.1/24 dev fabric0

@@ -23,7 +23,7 @@ from gpu_watchdog.signals.state import DiffState, Slot, Topic
 
 SIGNALS: dict[str, Signal] = dict(zip(signals.TOPICS, (module.SIGNAL for module in signals.modules()), strict=True))
 MAX_RECENT = 64
-_GAUGES = dict.fromkeys((*GAUGES, "clock_reason"))
+_NO_GAUGES = dict.fromkeys(GAUGES)
 
 
 class NodeDiff:
@@ -72,12 +72,12 @@ class NodeDiff:
     def poll(self, snapshot: Snapshot, now: float) -> list[Event]:
         """The snapshot is compared with the next one, so it must not be edited afterwards."""
         repeated = self._facts == (facts := _without_gauges(snapshot))
-        gauges: dict[str, object] = {name: [getattr(each, name) for each in snapshot.gpus] for name in _GAUGES}
+        gauges: dict[str, object] = {name: [getattr(each, name) for each in snapshot.gpus] for name in GAUGES}
         events, steady = [], repeated and self._steady
         counting = any(slot.streaks for slot in self.state.slots.values())
         if not steady:
             events = self.record(self._changes(snapshot, now), now)
-        elif moved := {name for name in _GAUGES if counting or gauges[name] != self._gauges[name]}:
+        elif moved := {name for name in GAUGES if counting or gauges[name] != self._gauges[name]}:
             awake = [signal for signal in SIGNALS.values() if not moved.isdisjoint(signal.gauges)]
             events = self.record(self._of_each_gpu(awake, snapshot, now), now)
         if not steady or moved:
@@ -212,7 +212,7 @@ def _answering(snapshot: Snapshot) -> list[GpuReading]:
 
 def _without_gauges(snapshot: Snapshot) -> dict[str, object]:
     """The signals need only the class of load, not the exact utilisation."""
-    gpus = [vars(each) | _GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
+    gpus = [vars(each) | _NO_GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
     return vars(snapshot) | {"gpus": gpus, "components": None}
 
 
