@@ -43,8 +43,7 @@ class Span:
 
     @property
     def what(self) -> tuple[str, int, str]:
-        """A node's dead ports share an incident."""
-        return (self.node, 0, "port") if self.symptom in PORT_DOWN else (self.node, self.index, self.symptom or "")
+        return self.node, self.index, "port down" if self.symptom in PORT_DOWN else self.symptom or ""
 
 
 def failures(spans: Iterable[Span]) -> list[Span]:

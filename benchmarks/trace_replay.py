@@ -150,10 +150,7 @@ class Replay:
                 found[data["incident"]] = time, data
             elif found[data["incident"]][0] < fault.start:
                 del found[data["incident"]]
-        # The rules for components keep one incident for a node's parts of one kind.
-        alike = (data for _, data in found.values() if data.get("component", {}).get("kind", "GPU") == symptom.part)
-        alike = (data for data in alike if data.get("gpu") is None or data["gpu"]["index"] == fault.index)
-        return list(alike)
+        return [data for _, data in found.values() if _part_of(data, fault.index) == (symptom.part, fault.index)]
 
     def healthy_cordons(self) -> list[tuple[str, float]]:
         starts = ((node, since) for node, spells in self.spells_out.items() for since, _ in spells)
@@ -169,6 +166,12 @@ class Replay:
                 total += until - since
                 healthy += sum(b - a for a, b in pairwise(cuts) if not self.is_faulty(node, a))
         return total / 3600, healthy / 3600
+
+
+def _part_of(incident: dict[str, Any], any_gpu: int) -> tuple[str, int]:
+    if part := incident.get("component"):
+        return part["kind"], int(part["name"].removesuffix("/1")[-1])
+    return "GPU", incident["gpu"]["index"] if incident.get("gpu") else any_gpu
 
 
 def _spells_out(decisions: list[Event], end: float) -> list[tuple[float, float]]:

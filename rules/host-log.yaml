@@ -14,6 +14,7 @@ rules:
     count: {at_least: 2, within: 24h}
     severity: critical
     actions: [cordon, notify]
+    message: "has had more than one uncorrected error in the host's memory within a day"
     remedy: reboot
     until: {event: node.rebooted, for: 5m}
 

@@ -4,7 +4,6 @@ rules:
   - name: port-down
     event: port.down
     for: 4m  # Longer than a card takes to recover, or a person to reseat a cable.
-    per: node
     severity: critical
     actions: [cordon, notify, {notify: owner}]
     until: {for: 10m}
@@ -21,7 +20,6 @@ rules:
   - name: port-degraded
     event: port.degraded
     for: 2m
-    per: node
     actions: [notify, {notify: owner}]
     cooldown: 1h
 

@@ -2,15 +2,19 @@
 rules:
   - name: fan-failed
     event: sensor.failed
-    when: component.kind == "fan" && reason != "predicted"
-    per: node  # One fan can show in several sensors.
+    when: component.kind == "fan" && !(reason in ["predicted", "redundancy_lost"])
     actions: [notify]
     until: {for: 10m}  # A dying fan stops and starts.
 
   - name: power-supply-failed
     event: sensor.failed
-    when: component.kind == "power supply" && reason != "predicted"
-    per: node
+    when: component.kind == "power supply" && !(reason in ["predicted", "redundancy_lost"])
+    actions: [notify]
+    until: {for: 10m}
+
+  - name: redundancy-lost
+    event: sensor.failed
+    when: reason == "redundancy_lost"
     actions: [notify]
     until: {for: 10m}
 

@@ -1,11 +1,9 @@
 tests:
-  - name: a fan that stops is told once, with the redundancy that it takes
+  - name: a fan that stops is told
     rule: fan-failed
     events:
       - {event: sensor.failed, reason: too_slow}
-      - {event: sensor.failed, reason: redundancy_lost, component: {kind: fan, name: Fan Redundancy}}
       - {at: 1h, event: sensor.recovered}
-      - {event: sensor.recovered, component: {kind: fan, name: Fan Redundancy}}
     expect:
       - {does: [open, notify], message: fan FAN1 has failed}
       - {at: 70m, does: [resolve, notify]}
@@ -58,4 +56,18 @@ tests:
     events:
       - {event: sensor.failed, reason: failure, component: {kind: power supply, name: PS2}}
     ignore: power-supply-failed
+    expect: []
+
+  - name: lost redundancy is told
+    rule: redundancy-lost
+    events:
+      - {event: sensor.failed, reason: redundancy_lost, component: {kind: fan, name: Redundancy}}
+    expect:
+      - {does: [open, notify], message: redundancy is lost}
+
+  - name: a failed fan alone is no loss of redundancy
+    rule: redundancy-lost
+    events:
+      - {event: sensor.failed, reason: too_slow}
+    ignore: fan-failed
     expect: []

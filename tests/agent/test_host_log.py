@@ -93,6 +93,13 @@ def test_an_error_in_a_gpus_memory_is_not_the_hosts(sku, line, is_the_hosts, ord
     assert (len(types), "mce.logged" in types) == (1 + is_the_hosts, is_the_hosts)
 
 
+@pytest.mark.parametrize("words", ["already hardware poisoned", "recovery action for already poisoned page: Failed"])
+def test_another_access_to_a_retired_page_is_no_new_error(words):
+    again = f"Memory failure: 0x1f2e3d: {words}"
+    assert events_of([*ONE_ERROR[:-1], again]) == []
+    assert [event.type for event in events_of([*ONE_ERROR, again])] == ["mce.logged"]
+
+
 def test_memory_errors_that_never_pause_count_once_a_minute():
     merger, events = LogMerger("n1", {}), []
     for second in range(3 * int(QUIET)):

@@ -164,16 +164,31 @@ async def test_a_supply_that_is_pulled_is_missed_for_a_day_even_after_a_reboot(b
     assert not machine.watch.diff.state.conditions
 
 
-@pytest.mark.parametrize("how", ["unreadable", "unlisted"])
-async def test_a_failed_sensor_that_disappears_is_given_up_after_a_day(bmc, machine, monkeypatch, how):
+async def test_a_fan_that_has_turned_fails_when_it_stands_below_any_threshold(bmc, machine):
+    unused = bmc.add_fan("FAN5")
+    for fan in (unused, bmc.fans[0]):
+        fan.limits(lower_critical=None, lower_warning=2000, upper_critical=24_000)
+    unused.value(0)
+    assert await machine.read() == []
+    bmc.fans[0].value(0)
+    assert await machine.read() == ["fan FAN1 has failed: it turns too slowly, or not at all"]
+
+
+async def test_a_failed_fan_that_gives_no_reading_stays_failed(bmc, machine):
+    bmc.fans[0].value(0)
+    assert len(await machine.read()) == 1
+    for fan in bmc.fans[:2]:
+        fan.readable(False)
+    assert await machine.read(1) + machine.repeat(24 * 60) == []
+    assert {each.name for each in machine.watched} & {"FAN1", "FAN2"} == {"FAN1"}
+
+
+async def test_a_failed_sensor_that_disappears_is_given_up_after_a_day(bmc, machine, monkeypatch):
     monkeypatch.setattr(probe, "REFRESH_SOON", 1)
     await machine.read(1)
     bmc.fans[0].value(0)
     assert len(await machine.read(1) + machine.repeat(1)) == 1
-    if how == "unlisted":
-        bmc.unlist(bmc.fans[0])
-    else:
-        bmc.fans[0].readable(False)
+    bmc.unlist(bmc.fans[0])
     assert await machine.read(1) + machine.repeat(24 * 60 - 2) == []
     assert machine.states["FAN1"] == "no reading"
     assert await machine.read() == ["fan FAN1 is no longer expected"]

@@ -7,6 +7,7 @@ import pytest
 from gpu_watchdog.agent.report import Reporter
 from gpu_watchdog.fleet.faults import list_faults
 from gpu_watchdog.model.events.catalog import describe
+from gpu_watchdog.receivers.render import word
 from support.core import HOOK
 from support.diffs import Watch, gpu
 
@@ -60,6 +61,10 @@ HEALTHY = {
     "MIG": node(SLOW | HOT | {"sharing": "mig", "utilization_percent": None}),
     "MIG with a load": node(SLOW | {"sharing": "mig"}),
     "another model": node(SLOW | HOT | {"gpu": {"pci": "0000:00:00.0", "sku": "NVIDIA A100"}}),
+    "another's lighter job, and no reasons": node(
+        {"clock_mhz": 1400, "power_watts": 250, "clock_reason": None, "owners": [{"pid": 1, "slurm_job": "1"}]},
+        owners=[{"pid": 2, "slurm_job": "2"}],
+    ),
     "no clock": node({"clock_mhz": None}),
     "a single card": node(SLOW | HOT, count=1),
     "a rear row": node(*[{"celsius": 74}] * 4),
@@ -217,3 +222,11 @@ def test_one_cause_is_one_fault_and_one_message_to_the_owner(make_rig, stages, k
     [fault] = list_faults(rig.state, rig.now)[0]
     assert (fault.kind, len(fault.incidents), rig.cordoned) == (kind, incidents, set())
     assert len(rig.deliver("owner")) == 1
+
+
+def test_the_owner_is_not_told_to_throw_results_away(make_rig):
+    rig, watch = make_rig(owners={"via": HOOK}), Watch(*node())
+    [event] = watch.see(*node(SLOW | {"owners": [{"pid": 7, "user": "ada"}]}), looks=60)
+    rig.step(event)
+    rig.wait(60)
+    assert "does not affect its results" in word(rig.deliver("owner"), for_owner=True).body

@@ -3,11 +3,14 @@
 import errno
 import io
 import os
+from datetime import UTC, datetime
 
 import pytest
 
 from gpu_watchdog.config.settings import Settings
-from gpu_watchdog.fleet.check import poll_once
+from gpu_watchdog.fleet.check import not_yet_judged, poll_once
+from gpu_watchdog.fleet.health import judge
+from gpu_watchdog.model.records import Report
 from gpu_watchdog.probes import rdma
 from support.host import write
 from support.parts import eventually
@@ -181,9 +184,63 @@ async def test_a_slower_ethernet_card_does_not_join_when_the_fabric_is_down(host
     "give", [RdmaCard.hide, lambda card: (card.unregister(), card.host.bind(card.pci, "vfio-pci"))]
 )
 async def test_a_card_that_is_given_to_a_pod_or_a_guest_is_not_lost(host, give):
-    card, fabric = add_ports(host)[1], await watching(host)
+    card, fabric = add_ports(host)[1], await watching(host, expected={"ports": 8})
     give(card)
     assert await fabric.says(5) == []
+
+
+async def test_a_port_that_comes_back_dead_from_a_pod_is_down(host):
+    card, fabric = add_ports(host)[1], await watching(host)
+    card.hide()
+    await fabric.see()
+    card.down()
+    card.show()
+    assert await fabric.says(5) == [DOWN]
+
+
+@pytest.mark.parametrize("lent_first", [False, True])
+async def test_an_interface_that_a_pod_takes_and_gives_back_switched_off_raises_nothing(host, lent_first):
+    card, fabric = roce(host)[1], Fabric(host, expected={"ports": 2})
+    assert await fabric.says(0 if lent_first else 2) == []
+    card.net.rename(away := host.root / "pod")
+    card.down()
+    assert await fabric.says(5) == []
+    away.rename(card.net)
+    assert await fabric.says(5) == []
+    card.up()
+    assert await fabric.says(5) == []
+    card.down()
+    assert [event.type for event in await fabric.see()] == ["port.down"]
+
+
+async def test_a_lost_card_that_turns_up_in_a_guest_ends_its_fault(host):
+    card, fabric = add_ports(host)[1], await watching(host)
+    card.unregister()
+    assert len(await fabric.see()) == 1
+    host.bind(card.pci, "vfio-pci")
+    assert await fabric.says(5) == ["port.restored: port mlx5_1/1 is no longer expected"]
+
+
+async def test_a_faster_storage_card_does_not_displace_the_fabric(host):
+    for number in range(8):
+        RdmaCard(host, number, f"rdma{number}", rate=200)
+    RdmaCard(host, 8, "eth8", rate=400)
+    assert len((await watching(host)).watched) == 9
+
+
+async def test_a_port_that_had_the_default_route_for_a_moment_is_watched_again(host):
+    roce(host)
+    route_default(host, "rdma1")
+    fabric = await watching(host)
+    route_default(host, "eth0", "rdma1")
+    await fabric.see()
+    assert fabric.watched == ["mlx5_0/1", "mlx5_1/1"]
+
+
+async def test_the_bridge_that_manages_the_nvswitches_is_not_of_the_fabric(host):
+    bridge, _ = add_ports(host, 2)
+    write(bridge.card, {"vpd": b"\x82\x10\x00ConnectX-7 mezz VA\x20MLX:MN=MLNX:SMDL=SW_MNG:MODL=C7010Z"})
+    assert (await watching(host)).watched == ["mlx5_1/1"]
 
 
 async def test_a_port_is_known_by_its_address_when_its_name_changes(host):
@@ -278,9 +335,15 @@ async def test_the_gid_of_a_pod_is_not_the_ports_own(host):
     assert await fabric.says(5) == []
 
 
-@pytest.mark.parametrize("interface", [None, "rdma1"])
-async def test_a_flap_between_two_readings_is_counted(host, interface):
-    card, fabric = RdmaCard(host, 1, interface), await watching(host)
+async def test_a_new_mtu_or_ring_size_is_no_flap(host):
+    """mlx5 takes the carrier away while it changes an interface's queues."""
+    card, fabric = roce(host)[1], await watching(host)
+    write(card.net, {"carrier_down_count": 3})
+    assert await fabric.says(12) == []
+
+
+async def test_a_flap_between_two_readings_is_counted(host):
+    card, fabric = RdmaCard(host, 1), await watching(host)
     card.flap()
     assert await fabric.says(5) == [FLAPPED]
 
@@ -360,13 +423,15 @@ async def test_taking_expected_ports_back_ends_what_it_raised(host):
     assert await fabric.says(5) == ["port.restored: port mlx5_1/1 is no longer expected"]
 
 
-async def test_setting_expected_ports_accepts_the_node_as_it_is_once(host):
+async def test_setting_expected_ports_accepts_fewer_ports_and_zero_slower_ones_too(host):
     cards, fabric = add_ports(host), await watching(host)
     cards[1].down()
     cards[2].up(200)
     assert len(await fabric.says(5)) == 2
     fabric.restart(expected={"ports": 7})
-    await fabric.see(5)
+    assert await fabric.says(5) == ["port.restored: port mlx5_1/1 is no longer expected"]
+    fabric.restart(expected={"ports": 0})
+    assert await fabric.says(5) == ["port.restored: port mlx5_2/1 is no longer expected"]
     assert not fabric.watch.diff.state.conditions
     cards[3].down()
     assert [event.type for event in await fabric.see(5)] == ["port.down"]
@@ -380,3 +445,18 @@ async def test_one_poll_with_no_history_knows_a_dead_port_by_its_traffic(host, t
     agent = {"host_root": host.root, "kernel_log": host.kernel_log, "expected_gpus": 0}
     _, events = await poll_once(Settings(state_dir=tmp_path, agent=agent))
     assert [event.component.name for event in events if event.type == "port.down"] == ["mlx5_0/1"]
+
+
+async def test_one_poll_gets_past_a_card_that_hangs(host, tmp_path):
+    hung, dead, _ = add_ports(host, 3)
+    dead.count(port_rcv_data=10**9)
+    dead.down()
+    answer = hung.hang("state")
+    agent = {"host_root": host.root, "kernel_log": host.kernel_log, "expected_gpus": 0}
+    try:
+        ports = await rdma.Rdma(Settings(state_dir=tmp_path, agent=agent), once=True).read([])
+    finally:
+        answer()
+    assert [port.working for port in ports] == [None, False, True]
+    findings = not_yet_judged(Report(node="n", time=datetime.now(UTC), components=ports[:1]), judge(None, known=True))
+    assert [each.message for each in findings] == ["port mlx5_0/1 does not answer"]

@@ -56,8 +56,8 @@ class Sensor:
         self._do("sensor_set_event_support", "enable", "scanning" if scanning else "no-scanning", *no_events)
 
     def limits(self, lower_critical, lower_warning, upper_critical):
-        limits = (0, upper_critical, 0, 0, lower_critical, lower_warning)
-        self._do("sensor_set_threshold", "settable", "010011", *(each // _STEP for each in limits))
+        limits, given = (0, upper_critical, 0, 0, lower_critical or 0, lower_warning), int(lower_critical is not None)
+        self._do("sensor_set_threshold", "settable", f"0100{given}1", *(each // _STEP for each in limits))
 
     def value(self, figure):
         """The simulator compares it with the limits."""

@@ -50,7 +50,7 @@ class RdmaCard:
                 self.gid(index + 2, f"0000:0000:0000:0000:0000:ffff:0a00:{number:04x}")
         (self.up if up else self.down)()
         _link(self.port.parents[1] / "device", self.card)
-        _link(self._entry, self.port.parents[1])
+        self.show()
 
     def set(self, **files):
         """Each file changes at once, as in sysfs."""
@@ -79,8 +79,7 @@ class RdmaCard:
 
     def flap(self):
         """Between two readings."""
-        path = self.net / "carrier_down_count" if self.interface else self.port / "counters/link_downed"
-        self.set(**{os.path.relpath(path, self.port): int(path.read_text()) + 1})
+        self.count(link_downed=int((self.port / "counters/link_downed").read_text()) + 1)
 
     def hang(self, name):
         """Reading this file of the port blocks, until the function that is returned is called."""
@@ -98,6 +97,9 @@ class RdmaCard:
     def hide(self):
         """As when the port moves to another network namespace."""
         self._entry.unlink()
+
+    def show(self):
+        _link(self._entry, self.port.parents[1])
 
     def unregister(self):
         """The driver gives the card up, and stays bound to it."""

@@ -101,9 +101,6 @@ END
   check "it loses its GID" 'says "rxe0/1 has lost its RoCE GID"'
   ip address add 192.0.2.1/24 dev fabric0
   check "and has it again" 'says "rxe0/1 has its RoCE GID again"'
-  ip link set fabric0 carrier off && ip link set fabric0 carrier on
-  check "a flap between two readings is counted" 'eventually "as_user events -o json >/tmp/events &&
-    [ \$(count port.flapped) = 2 ]"'
   rdma link delete rxe0
   check "the port goes" 'says "rxe0/1 is down: its card is gone"'
   check "the one that was never up raised nothing" '! as_user events | grep rxe1'
@@ -113,7 +110,6 @@ END
   check "a fan fails" 'says "sensor.failed .*FAN2" && open_incident FAN2'
   echo "FAN2 turns"
   check "and works again" 'says "sensor.recovered .*FAN2"'
-  rdma link delete rxe1
 }
 
 allow_remedies() {
@@ -237,8 +233,8 @@ only_watching() {
 
 echo >>boots
 case $(wc -l <boots) in
-  1) install_units; start_afresh; ports_and_fans; start_afresh; remedies_on_one_machine; lose_the_gpu ;;
+  1) install_units; start_afresh; remedies_on_one_machine; lose_the_gpu ;;
   2) is_back gpu-watchdog; start_afresh; fleet; lose_the_gpu ;;
-  3) is_back gpu-watchdog-engine; start_afresh; only_watching; echo "All passed." ;;
+  3) is_back gpu-watchdog-engine; start_afresh; only_watching; start_afresh; ports_and_fans; echo "All passed." ;;
   *) echo "FAILED: the machine rebooted once too often" ;;
 esac

@@ -7,9 +7,9 @@ from gpu_watchdog.receivers.render import word
 from support.people import BOT, People, overheat
 
 
-def sensor(rig, change="failed", node="n1", kind="fan", name="FAN3"):
-    fields = {"reason": "it has stopped"} if change == "failed" else {}
-    rig.send(f"sensor.{change}", node, None, component={"kind": kind, "name": name}, condition=name, **fields)
+def sensor(rig, change="failed", node="n1", kind="fan", name="FAN3", reason="failure"):
+    fields = {"condition": f"{name}/{reason}"} | ({"reason": reason} if change == "failed" else {})
+    rig.send(f"sensor.{change}", node, None, component={"kind": kind, "name": name}, **fields)
 
 
 def cause_of(rig, kind):
@@ -54,3 +54,26 @@ def test_a_fan_explains_no_lost_gpu(make_rig):
     rig.send("device.lost")
     rig.wait(600)
     assert "likely cause" not in cause_of(rig, "lost GPU")
+
+
+def test_the_dead_fan_is_named_and_no_prediction_or_lost_redundancy(make_rig):
+    rig = make_rig()
+    for name, reason in (("FAN3", "too_slow"), ("Spares", "redundancy_lost"), ("FAN4", "predicted")):
+        sensor(rig, name=name, reason=reason)
+        rig.wait(1)
+    overheat(rig, "n1")
+    rig.wait(600)
+    assert cause_of(rig, "heat").endswith("likely cause: fan FAN3 has failed: it turns too slowly, or not at all")
+    assert cause_of(rig, "fan") == "fan FAN3 has failed: it turns too slowly, or not at all"
+
+
+def test_people_hear_of_a_prediction_its_failure_and_the_next_part(make_rig):
+    people = People(rig := make_rig(receivers={"ops": BOT}))
+    for name, reason in (("PS1", "predicted"), ("PS1", "failure"), ("PS2", "input_lost")):
+        sensor(rig, kind="power supply", name=name, reason=reason)
+        people.wait(600)
+    assert people.titles() == [
+        "Warning: fan-or-supply-failing on n1 power supply PS1",
+        "Warning: power-supply-failed on n1 power supply PS1",
+        "Warning: power-supply-failed on n1 power supply PS2",
+    ]

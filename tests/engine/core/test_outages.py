@@ -100,18 +100,114 @@ def test_the_last_nodes_to_recover_are_not_cordoned_but_one_that_stays_down_is(f
         port(rig, "restored", node)
         rig.wait(10)
     assert not rig.cordoned
+    rig.wait(2 * MINUTE)
+    assert rig.cordoned == {"n15"}
     rig.wait(20 * MINUTE)
     assert [each["node"] for each in rig.decided("node.cordoned")] == ["n15"]
     assert [each.next_step[:15] for each in list_faults(rig.state, rig.now)[0]] == ["Check the cable"]
 
 
-def test_an_outage_that_spreads_slowly_cordons_its_first_four_nodes_at_most(fleet):
-    rig = fleet(max_cordoned=10)
+def test_an_outage_may_spread_over_minutes(fleet):
+    rig = fleet()
     for node in NODES[:16]:
         port(rig, "down", node)
-        rig.wait(40)
+        rig.wait(25)
     rig.wait(10 * MINUTE)
+    assert not rig.decided("node.cordoned")
+
+
+@pytest.mark.parametrize("reason", ["card_lost", "no_answer", "missing"])
+def test_no_switch_explains_a_dead_card(fleet, reason):
+    rig = fleet(max_cordoned=10)
+    for node in NODES[:6]:
+        port(rig, "down", node, reason=reason)
+    rig.wait(4 * MINUTE)
+    assert rig.cordoned == set(NODES[:6])
+
+
+@pytest.mark.parametrize("kind", ["down", "flapped"])
+def test_an_outage_hides_no_later_fault_of_one_of_its_nodes(fleet, kind):
+    rig = fleet()
+    for _ in range(1 if kind == "down" else 3):
+        for node in NODES[:16]:
+            port(rig, kind, node)
+        rig.wait(10 * MINUTE)
+    port(rig, "down", "n00", number=1)
+    rig.wait(5 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+def test_nodes_that_flapped_do_not_vouch_for_one_that_stays_down(fleet):
+    rig = fleet()
+    for node in NODES[:16]:
+        port(rig, "down" if node == "n00" else "flapped", node)
+    rig.wait(5 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+def test_a_third_flap_that_other_nodes_share_cordons_nothing(fleet):
+    port(rig := fleet(), "flapped", "n00")
+    for _ in range(2):
+        rig.wait(20 * MINUTE)
+        for node in NODES[:16]:
+            port(rig, "flapped", node)
+    rig.wait(3 * 60 * MINUTE)
+    assert rig.decided("incident.opened") and not rig.decided("node.cordoned")
+
+
+def test_a_switchs_flap_frees_no_node_that_is_out_for_its_own(fleet):
+    rig = fleet()
+    for nodes in (["n00"], ["n00"], ["n00"], NODES[:16]):
+        for node in nodes:
+            port(rig, "flapped", node)
+        rig.wait(20 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+def test_a_second_outage_during_the_probation_of_some_cordons_nothing(fleet):
+    switch_fails(rig := fleet())
+    rig.wait(10 * MINUTE)
+    for node in NODES[:16]:
+        port(rig, "restored", node)
+        rig.wait(30 if node == "n11" else 0)
+    rig.wait(9 * MINUTE + 45)
+    switch_fails(rig)
+    rig.wait(30 * MINUTE)
+    assert not rig.decided("node.cordoned")
+
+
+def test_people_hear_when_the_last_nodes_are_cordoned(fleet):
+    people = People(rig := fleet())
+    switch_fails(rig)
+    people.wait(10 * MINUTE)
+    for node in NODES[4:16]:
+        port(rig, "restored", node)
+    people.wait(2 * MINUTE + 5)
     assert rig.cordoned == set(NODES[:4])
+    people.wait(MINUTE)
+    assert "The node is cordoned" in people.texts()[-1]
+
+
+@pytest.mark.parametrize("wait", [0, 30 * MINUTE])
+def test_ending_a_hold_does_not_overrule_a_port_that_is_still_down(fleet, wait):
+    switch_fails(rig := fleet())
+    rig.wait(10 * MINUTE)
+    rig.send("hold.requested", "n00", by="operator")
+    for node in NODES[1:16]:
+        port(rig, "restored", node)
+    rig.wait(wait)
+    rig.send("release.requested", "n00", by="operator")
+    rig.wait(5 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+def test_a_fault_names_a_port_that_is_still_down(fleet):
+    port(rig := fleet(), "down", "n00")
+    port(rig, "down", "n00", number=1)
+    rig.wait(10 * MINUTE)
+    port(rig, "restored", "n00")
+    rig.wait(15 * MINUTE)
+    assert [each.cause for each in list_faults(rig.state, rig.now)[0]] == ["port mlx5_1/1 is down: it has no link"]
 
 
 def test_ports_that_fail_one_by_one_are_no_outage(fleet):

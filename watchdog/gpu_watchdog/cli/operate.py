@@ -54,7 +54,8 @@ def release(nodes: Nodes, reason: Reason = "", config: Config = None) -> None:
             faults = (match for match in node.matches if match.event.source.startswith("/nodes/") and match not in kept)
             lasting = [match for match in faults if match.stage in ("waiting", "active")]
             _warn(name, lasting, "has not ended, and is overruled")
-            _warn(name, kept, "came during the hold, and stays open; to overrule that, release the node again")
+            lasting = [match for match in kept if match.stage != "counted"]
+            _warn(name, lasting, "came during the hold, and stays open; to overrule that, release the node again")
 
     on_bus(config, ask)
 

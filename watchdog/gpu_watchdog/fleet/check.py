@@ -31,6 +31,7 @@ from gpu_watchdog.probes.host import HostProbe
 from gpu_watchdog.probes.kernel_log.follower import this_boot
 from gpu_watchdog.process import in_background
 from gpu_watchdog.rules.rule import Rule
+from gpu_watchdog.signals.ports import NO_ANSWER
 
 _LOG_SECONDS = 5.0
 
@@ -136,13 +137,15 @@ def judge_poll(
 
 
 def not_yet_judged(report: Report, health: Health) -> list[Finding]:
-    """A port that is down soon after a boot raises nothing, but the node is not yet fit for a job."""
-    down = (each for each in report.components if each.watched and each.working is False)
-    return [
-        Finding(status="warning", message=f"{each.component.label()} is {each.state}", action="may still be starting")
-        for each in down
-        if each.component.slot not in health.parts
-    ]
+    """A port that is down soon after a boot, or hangs, raises nothing. But the node is not fit for a job."""
+    findings = []
+    for each in (each for each in report.components if each.watched and each.component.slot not in health.parts):
+        if each.working is False:
+            message = f"{each.component.label()} is {each.state}"
+            findings.append(Finding(status="warning", message=message, action="may still be starting"))
+        elif each.state == NO_ANSWER:
+            findings.append(Finding(status="warning", message=f"{each.component.label()} does not answer"))
+    return findings
 
 
 def _finding(event: Event, status: Level, message: str, rule: str | None = None, action: str | None = None) -> Finding:

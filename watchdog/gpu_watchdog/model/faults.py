@@ -135,6 +135,9 @@ def account(symptoms: Sequence[Symptom], present: Sequence[Symptom]) -> list[Sym
     A cause that has ended is still named while a failure that it caused lasts.
     """
     cause = cause_of(symptoms if any(each.is_failure for each in present) else present)
+    # Of several parts with the same symptom, one that still has it.
+    alike = [each for each in present if (each.rule, each.kind) == (cause.rule, cause.kind)]
+    cause = cause_of(alike or [cause])
     return [cause, *sorted((each for each in present if each is not cause), key=lambda symptom: symptom.depth)]
 
 
@@ -249,7 +252,7 @@ def record_of(fault: Fault) -> FaultRecord | None:
     ends = [each.ended for each in counted if each.ended is not None]
     is_over, last = len(ends) == len(counted), next(reversed(fault.attempts), None)
     gpus = (each.gpu for each in counted if each.gpu and (each is cause or each.role not in _EFFECTS))
-    parts = [each for each in counted if each.component and each.kind == cause.kind]
+    parts = [each for each in counted if each.component and (each.kind, each.role) == (cause.kind, cause.role)]
     labels = {each.component.slot: each.component.label() for each in parts if each.component}
     return FaultRecord(
         id=fault.id,

@@ -95,6 +95,7 @@ class Match(BaseModel):
     awaits_event: bool = False
     evidence: str = Field("", description="Why the fault counts as gone")
     acts_at: float = Field(0, description="No action starts before this time")
+    shared_at: float | None = Field(None, description="The time of its latest event, if other nodes may share that")
     outage: Literal["suspected", "confirmed"] | None = Field(
         None, description="Whether many nodes share its fault. Once that is confirmed, it does not take the node out"
     )
@@ -324,9 +325,10 @@ class NodeState(BaseModel):
 
     @property
     def outlast_release(self) -> list[Match]:
-        """Those that came during a hold. The person who ends it may not know of them."""
+        """Those that came during a hold, of which the person who ends it may not know, and those of an outage."""
         rules = [match.policy.rule for match in self.matches]
-        return self.matches[rules.index(HOLD) + 1 :] if HOLD in rules else []
+        held = rules.index(HOLD) if HOLD in rules else None
+        return [] if held is None else [each for n, each in enumerate(self.matches) if n > held or each.outage]
 
     @property
     def is_known_whole(self) -> bool:

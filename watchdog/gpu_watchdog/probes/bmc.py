@@ -63,8 +63,8 @@ class Bmc:
             log.warning("fans and power supplies cannot be read", problem=problem)
         self.problem, listed = problem, {each.component.slot for each in sensors}
         state = "the BMC does not answer" if problem else "no reading"
-        rest = (BmcSensor(component=each, state=state, gone=not problem) for each in watched if each.slot not in listed)
-        return [*sensors, *rest]
+        rest = (each for each in watched if each.slot not in listed)
+        return [*sensors, *(BmcSensor(component=each, state=state, gone=not problem, listed=False) for each in rest)]
 
     async def _read(self, watched: Sequence[Component]) -> list[BmcSensor]:
         self._age += 1
@@ -82,7 +82,7 @@ class Bmc:
             self._in_doubt = True
             raise ProcessError(done.stderr.strip().partition("\n")[0] or "no sensor has a reading")
         # New firmware may have given the sensors other numbers. The next reading, which confirms a fault, will know.
-        verdicts = [(each.component, each.reason) for each in sensors if not each.blank]
+        verdicts = [(each.component, each.reason) for each in sensors if each.working is not None]
         self._in_doubt |= self._verdicts not in (None, verdicts)
         self._verdicts = verdicts
         return sensors

@@ -74,7 +74,9 @@ def parse(output: str, watched: Sequence[Component] = ()) -> list[BmcSensor] | N
         sensor = _sensor(row, component)
         explained = {"removed": True, "too_slow": row.entity in bays, "redundancy_lost": component.kind in short}
         sensor.may_be_empty = explained.get(sensor.reason or "", False)
-        if sensor.working is not None or (sensor.blank and component.slot in slots):
+        # A fan that is below only a non-critical threshold may be an unused connector.
+        sensor.may_be_empty |= row.status == "lnc"
+        if sensor.working is not None or component.slot in slots:
             sensors.append(sensor)
     return sensors
 
@@ -106,7 +108,8 @@ def _sensor(row: _Row, component: Component) -> BmcSensor:
     figure = _FIGURE.match(row.text)
     # A supply's thresholds are about its load or its input, not its health.
     is_speed = figure and row.type == "Fan"
-    if is_speed and row.status in ("lcr", "lnr"):
+    is_still = figure and is_speed and float(figure[1]) <= 0
+    if (is_speed and row.status in ("lcr", "lnr")) or (is_still and row.status == "lnc"):
         sensor.reason = "too_slow"
     else:
         sensor.reason = next((reason for reason, states in _BAD.items() if row.has(states)), None)
@@ -114,8 +117,11 @@ def _sensor(row: _Row, component: Component) -> BmcSensor:
         sensor.rpm = float(figure[1])
     if sensor.reason:
         sensor.working, sensor.state = False, REASONS[sensor.reason]
-    elif row.has(_GOOD + _GOOD_ENOUGH) or (figure and is_speed and float(figure[1]) > 0):
+    elif row.has(_GOOD + _GOOD_ENOUGH) or (is_speed and not is_still):
         sensor.working = True
+    elif is_still:
+        sensor.state = "stands still, which the BMC allows"
     else:
-        sensor.blank = row.status == "ok" and not is_speed and (not row.text or bool(_FIGURE.fullmatch(row.text)))
+        sensor.blank = row.status == "ok" and (not row.text or bool(_FIGURE.fullmatch(row.text)))
+        sensor.state, sensor.gone = "no reading", not sensor.blank
     return sensor

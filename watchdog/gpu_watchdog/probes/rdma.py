@@ -19,7 +19,17 @@ from gpu_watchdog.model.text import one_line
 from gpu_watchdog.probes import pci
 from gpu_watchdog.probes.sysfs import list_folder, read_bytes, read_link, read_number, read_text
 from gpu_watchdog.process import in_background
-from gpu_watchdog.signals.ports import KIND, LOCAL_GID, NO_GID, REASONS, ROUTABLE_GID, Port, PortError, Reason
+from gpu_watchdog.signals.ports import (
+    KIND,
+    LOCAL_GID,
+    NO_ANSWER,
+    NO_GID,
+    REASONS,
+    ROUTABLE_GID,
+    Port,
+    PortError,
+    Reason,
+)
 
 _WAIT, _WAIT_ONCE = 1.0, 2.5
 _ERRORS_EVERY = 6
@@ -66,14 +76,17 @@ class Rdma:
         self._errors: dict[str, dict[PortError, int]] = {}
         self._management: set[str] = set()
         """Remembered, since the default route goes when its port does."""
+        self._nvswitch: dict[str, bool] = {}
 
     async def read(self, watched: Sequence[Component]) -> list[Port]:
         # Old traffic only hints at a port's use, and an agent's history knows better.
         places, self._with_traffic = self._list(), self._once and not watched
         if places:
             with_errors, self._readings = self._readings % _ERRORS_EVERY == 0, self._readings + 1
-            reading = in_background(partial(self._read_all, places, with_errors))
-            await asyncio.wait([reading], timeout=_WAIT_ONCE if self._once else _WAIT)
+            # A single reading has no second chance to get past a card that hangs.
+            groups = [[place] for place in places] if self._once else [places]
+            reading = [in_background(partial(self._read_all, each, with_errors)) for each in groups]
+            await asyncio.wait(reading, timeout=_WAIT_ONCE if self._once else _WAIT)
         listed = {place.component.slot for place in places}
         return [*map(self._port, places), *(self._absent(each) for each in watched if each.slot not in listed)]
 
@@ -122,13 +135,21 @@ class Rdma:
     def _state(self, place: _Place, routed: set[str]) -> Fields:
         layer, interface = read_text(f"{place.folder}/link_layer"), self._interface(place)
         fields: Fields = {"link_layer": layer and one_line(layer, 20)}
+        link, slot = self._link(place, interface), place.component.slot
         if layer == "Ethernet":
             if interface in routed:
-                self._management.add(place.component.slot)
+                self._management.add(slot)
+            elif routed and link["working"]:
+                self._management.discard(slot)
             # The folder stays, empty, while a pod has the interface.
             in_pod = os.access(f"{place.card}/net", os.F_OK) and not list_folder(f"{place.card}/net")
-            fields["other_use"] = in_pod or place.component.slot in self._management
-        if (link := self._link(place, interface))["working"]:
+            fields |= {"lent": in_pod, "management": slot in self._management}
+        else:
+            if slot not in self._nvswitch:
+                # From HGX B200 on, a bridge on the GPUs' board manages the NVSwitches, and shows as InfiniBand ports.
+                self._nvswitch[slot] = b"SW_MNG" in (read_bytes(f"{place.card}/vpd", 1024) or b"")
+            fields["management"] = self._nvswitch[slot]
+        if link["working"]:
             rate = re.match(r"\d{1,6}(\.\d)?(?= Gb)", read_text(f"{place.folder}/rate") or "")
             figures = {"rate": (rate and float(rate[0])) or None, "pcie_width": pci.link_width(place.card)}
             figures["gid"] = self._gid(place) if layer == "Ethernet" else None
@@ -175,13 +196,12 @@ class Rdma:
         return best
 
     def _counters(self, place: _Place, with_errors: bool) -> Fields:
-        is_ethernet = read_text(f"{place.folder}/link_layer") == "Ethernet"
-        net = f"{self._root}/sys/class/net/{self._interface(place)}" if is_ethernet else None
-        downs = read_number(f"{net}/carrier_down_count") if net else None
-        fields: Fields = {"downs": read_number(f"{place.folder}/counters/link_downed") if downs is None else downs}
+        # Not an interface's `carrier_down_count`: a driver raises that whenever it applies a new setting.
+        fields: Fields = {"downs": read_number(f"{place.folder}/counters/link_downed")}
         if with_errors:
             paths = {kind: f"{place.folder}/counters/{name}" for kind, name in _ERRORS.items()}
-            paths |= {"crc": f"{net}/statistics/rx_crc_errors"} if net else {}
+            if read_text(f"{place.folder}/link_layer") == "Ethernet":
+                paths["crc"] = f"{self._root}/sys/class/net/{self._interface(place)}/statistics/rx_crc_errors"
             fields["errors"] = {kind: count for kind, path in paths.items() if (count := read_number(path)) is not None}
         if self._with_traffic:
             fields["has_received"] = bool(read_number(f"{place.folder}/counters/port_rcv_data"))
@@ -190,6 +210,8 @@ class Rdma:
     def _port(self, place: _Place) -> Port:
         slot = place.component.slot
         fields = self._results.pop(f"state {place.folder}", {}) | self._results.pop(f"counters {place.folder}", {})
+        if fields.get("lent"):
+            self._seen.pop(slot, None)
         fields["flaps"] = self._flaps(slot, fields.get("working"), fields.pop("downs", None))
         fields["errors"] = self._errors[slot] = fields.get("errors") or self._errors.get(slot, {})
         return _described(place.component, fields)
@@ -218,7 +240,7 @@ class Rdma:
             or any(os.path.lexists(f"{card}/net/{each}/bonding_slave") for each in list_folder(f"{card}/net"))
             or pci.passes_through(read_link(f"{card}/driver"))
         )
-        fields: Fields = {"other_use": True} if is_elsewhere else {}
+        fields: Fields = {"lent": True} if is_elsewhere else {}
         if not is_elsewhere and os.access(self._root / "sys/bus", os.F_OK):
             fields = _down("card_lost")
         return _described(component, fields | {"flaps": self._flaps(component.slot, fields.get("working"), None)})
@@ -230,11 +252,13 @@ def _down(reason: Reason) -> Fields:
 
 def _described(component: Component, fields: Fields) -> Port:
     port = Port(component=component, state="", **fields)
-    if port.reason:
+    if port.lent:
+        port.working, port.reason, port.state = None, None, "in other use"
+    elif port.reason:
         port.state = f"down: {REASONS[port.reason]}"
     elif port.working:
         figures = (port.rate and f"{port.rate:g} Gb/s", port.link_layer, port.pcie_width and f"PCIe x{port.pcie_width}")
         port.state = ", ".join(["up", *(str(each) for each in figures if each and each != "Unknown")])
     else:
-        port.state = "in other use" if port.other_use else "no answer"
+        port.state = NO_ANSWER
     return port

@@ -29,6 +29,9 @@ _VERDICTS = {
     "restart from your last good checkpoint, on another node.",
     "application": "This points to your code, not the hardware. "
     "Look for a bad memory access or a failed kernel in the job's output; compute-sanitizer can find it.",
+    "network": "The network failed, not your code. A job that spans nodes may hang or fail; if so, restart it. "
+    "Its results so far are not affected.",
+    "slowness": "This can slow your job, but does not affect its results.",
     "unknown": "It is not known whether the hardware or your code failed. "
     "Check the job's output, and tell the cluster's operators if it happens again.",
 }

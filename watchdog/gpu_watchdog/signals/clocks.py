@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from gpu_watchdog.model.events.base import EventData, Sign
+from gpu_watchdog.model.events.base import Blame, EventData, Sign
 from gpu_watchdog.model.snapshot import ClockReason, GpuReading, Snapshot
 from gpu_watchdog.signals.base import GpuPoll, Metric, Signal
 from gpu_watchdog.signals.state import Streak
@@ -75,6 +75,9 @@ class ClockLagging(EventData):
             return Sign("heat" if self.reason in _HEAT else "power", "symptom", "inspect")
         return Sign("clock setting") if self.configured else Sign("slow GPU", "symptom")
 
+    def blame(self) -> Blame:
+        return "slowness"
+
     def next_step(self) -> str:
         if self.reason in _HEAT:
             return "Check the node's fans, airflow or coolant."
@@ -112,6 +115,9 @@ class TemperatureDiverged(EventData):
     siblings_celsius: int
     power_watts: int
 
+    def blame(self) -> Blame:
+        return "slowness"
+
 
 class TemperatureConverged(_Ended):
     """A GPU is about as cool as its siblings again, or what was known of it is out of date."""
@@ -143,6 +149,10 @@ def _median(gpus: list[GpuReading], figure: str) -> int:
     return median_high(values or [0])
 
 
+def _jobs(gpu: GpuReading) -> set[str | None]:
+    return {owner.slurm_job or owner.pod_uid or owner.user for owner in gpu.owners or ()}
+
+
 def _lag(gpu: GpuReading, siblings: list[GpuReading], reason: Reason) -> dict[str, Any] | None:
     """The fields of `clock.lagging`, if this poll shows it."""
     clock, theirs = gpu.clock_mhz, _median(siblings, "clock_mhz")
@@ -151,6 +161,9 @@ def _lag(gpu: GpuReading, siblings: list[GpuReading], reason: Reason) -> dict[st
     if reason == "power_cap" and 0 < (gpu.power_limit_watts or 0) < _median(siblings, "power_limit_watts"):
         reason = "power_limit"
     draws_less = 0 < (gpu.power_watts or 0) < HEAVY_JOB * _median(siblings, "power_watts")
+    # With no reason from the driver, a lighter job cannot be told from a slow card.
+    if reason == "unknown" and (jobs := _jobs(gpu)) and all(jobs.isdisjoint(_jobs(each)) for each in siblings):
+        draws_less = False
     if reason in _FOLLOW_THE_JOB and not draws_less and clock >= BELOW_ANY_JOB * theirs:
         return None
     return {"clock_mhz": clock, "siblings_mhz": theirs, "reason": reason, "configured": reason in _SETTINGS}

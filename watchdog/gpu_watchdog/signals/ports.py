@@ -1,5 +1,6 @@
 """RDMA ports (InfiniBand, RoCE and EFA), against what each has shown. One that has never been up raises nothing."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -12,6 +13,7 @@ from gpu_watchdog.signals.base import ErrorCount, Metric, PartPoll, Signal, Topi
 from gpu_watchdog.signals.sharing import MAX_OWNERS
 
 KIND = "port"
+NO_ANSWER = "no answer"
 SHORTFALL = "port/count"
 NO_GID, LOCAL_GID, ROUTABLE_GID = range(3)
 _READINGS = 2
@@ -47,7 +49,8 @@ class Port(ComponentReading):
     flaps: int = Field(0, description="How often it has gone down and come back since the agent started")
     errors: dict[PortError, int] = Field(default_factory=dict)
     has_received: bool = Field(False, description="It has had traffic. Read only for one poll with no history")
-    other_use: bool = Field(False, description="It has the default route, or belongs to a pod, a guest or a bond")
+    management: bool = Field(False, description="It has the default route, or manages the NVSwitches")
+    lent: bool = Field(False, description="It belongs to a pod, a guest or a bond")
 
 
 class PortDown(EventData):
@@ -56,7 +59,6 @@ class PortDown(EventData):
     type = "port.down"
     cleared_by = ("port.restored",)
     priority = Priority.VITAL
-    may_be_shared = True
     reason: Reason
     expected: int | None = Field(None, description="Set instead of `component` when it is not known which is absent")
     found: int | None = None
@@ -72,8 +74,11 @@ class PortDown(EventData):
     def sign(self) -> Sign:
         return Sign(KIND, "symptom", "reboot" if self.next_step() == _CARD else "inspect")
 
+    def may_be_shared(self) -> bool:
+        return self.reason in ("no_link", "disabled", "no_subnet_manager")
+
     def blame(self) -> Blame:
-        return "hardware"
+        return "network"
 
     def disproved_by(self, levels: Levels) -> bool:
         return sum(each.startswith(f"{KIND} ") for each in levels.components or ()) >= (self.expected or 0)
@@ -102,6 +107,9 @@ class PortDegraded(EventData):
             "gid": "Check the IP address of the port's network interface.",
         }.get(self.kind, _CABLE)
 
+    def blame(self) -> Blame:
+        return "network" if self.kind == "gid" else "slowness"
+
 
 class PortRestored(EventData):
     """An RDMA port is up again or no longer degraded, or the node no longer needs it."""
@@ -109,7 +117,7 @@ class PortRestored(EventData):
     type = "port.restored"
     ends_when = "the port works as it did"
     kind: Figure | None = Field(None, description="Set if it ends `port.degraded`")
-    retired: bool = Field(False, description="Another port has taken its place, or `agent.expected.ports` accepts it")
+    retired: bool = Field(False, description="It is replaced or lent, or `agent.expected.ports` accepts it")
 
     def summary(self) -> str:
         if self.retired:
@@ -125,11 +133,16 @@ class PortFlapped(ErrorCount):
 
     type = "port.flapped"
     shows = Sign(KIND, "symptom", "inspect")
-    may_be_shared = True
     advises = _CABLE
 
     def summary(self) -> str:
         return "went down and came back" + (f" {self.delta:,} times" if self.delta > 1 else "")
+
+    def may_be_shared(self) -> bool:
+        return True
+
+    def blame(self) -> Blame:
+        return "network"
 
 
 class PortErrors(ErrorCount):
@@ -147,37 +160,51 @@ class PortErrors(ErrorCount):
 
 def ports(poll: TopicPoll) -> Iterator[EventData]:
     parts, expected = poll.topic.parts, poll.settings.expected.ports
+    is_new = expected != poll.topic.expected
+    for known in list(parts.values()) if is_new and expected == 0 else ():
+        yield from _retire(poll, poll.watch(known.component))
     fabric = _of_the_fabric(poll)
     up = [port for port in fabric if port.working]
-    # The operator has just accepted the ports as they are.
-    accepted = expected != poll.topic.expected and expected == len(up)
+    # The operator has just accepted that no more than these are up.
+    accepted = is_new and expected in (0, len(up))
     for port in poll.readings:
         part = parts.get(slot := port.component.slot)
         is_ours = any(port is each for each in fabric)
         if part and not is_ours and not _open(poll.watch(port.component)):
             del parts[slot]
+        elif port.lent:
+            yield from _lend(poll.watch(port.component)) if is_ours else ()
         elif part and port.working is False and (accepted or _is_replaced(part.best, up)):
             yield from _retire(poll, poll.watch(port.component))
-        elif part and not part.best and not port.working and expected != poll.topic.expected:
+        elif part and not part.best and not port.working and is_new:
             # Only the former setting called for it.
             yield from _retire(poll, poll.watch(port.component))
+        elif part and "lent" in part.best and port.reason == "disabled":
+            pass  # A pod gives an interface back switched off.
         elif part or (is_ours and port.working):
-            yield from _judge(poll.watch(port.component), port, up, accepted)
+            yield from _judge(poll.watch(port.component), port, up)
     if accepted or not poll.snapshot.booting:
         poll.topic.expected = expected
         yield from _never_seen_up(poll, fabric, up)
 
 
 def _of_the_fabric(poll: TopicPoll) -> list[Port]:
-    """An Ethernet port that is slower than the node's fastest is for management or storage."""
-    rates = [poll.topic.parts.get(port.component.slot) for port in poll.readings]
-    ours = [
-        (port, max(port.rate or 0, part.best.get("rate", 0) if part else 0))
-        for port, part in zip(poll.readings, rates, strict=True)
-        if not port.other_use
-    ]
-    fastest = max((rate for _, rate in ours), default=0)
-    return [port for port, rate in ours if port.link_layer != "Ethernet" or not 0 < rate < fastest]
+    """The fabric has the rate that carries the most in all. A slower Ethernet port is for management or storage."""
+    ours, carried = [], Counter[float]()
+    for port in (port for port in poll.readings if not port.management):
+        part = poll.topic.parts.get(port.component.slot)
+        rate = max(port.rate or 0, part.best.get("rate", 0) if part else 0)
+        ours.append((port, rate))
+        carried[rate] += 1
+    usual = max(carried, key=lambda rate: (rate * carried[rate], rate), default=0)
+    return [port for port, rate in ours if port.link_layer != "Ethernet" or not 0 < rate < usual]
+
+
+def _lend(poll: PartPoll) -> Iterator[EventData]:
+    """It still counts as the node's, but cannot be judged."""
+    poll.slot.best["lent"] = 1
+    poll.slot.doubts.clear()
+    yield from (PortRestored(**poll.about(key), retired=True) for key in _open(poll))
 
 
 def _is_replaced(best: dict[str, float], up: list[Port]) -> bool:
@@ -198,7 +225,7 @@ def _retire(topic: TopicPoll, poll: PartPoll) -> Iterator[EventData]:
     del topic.topic.parts[poll.slot.component.slot]
 
 
-def _judge(poll: PartPoll, port: Port, up: list[Port], accepted: bool = False) -> Iterator[EventData]:
+def _judge(poll: PartPoll, port: Port, up: list[Port]) -> Iterator[EventData]:
     # Links train for minutes after a boot.
     training, key = poll.snapshot.booting, poll.key("down")
     if (port.working or (port.reason and not training)) and poll.flips(key, not port.working, _READINGS):
@@ -212,8 +239,7 @@ def _judge(poll: PartPoll, port: Port, up: list[Port], accepted: bool = False) -
         if (rise := poll.rise(kind, count)) and port.working and not training:
             yield PortErrors(**poll.about(), **rise, kind=kind)
     if port.working:
-        if accepted:
-            poll.slot.best = {}
+        poll.slot.best.pop("lent", None)
         yield from _against_itself(poll, port)
         best = poll.slot.best
         best["peers"] = max(best.get("peers", 1), sum(not each.rate or each.rate >= best.get("rate", 0) for each in up))
@@ -247,7 +273,7 @@ def _never_seen_up(poll: TopicPoll, fabric: list[Port], up: list[Port]) -> Itera
     if SHORTFALL not in poll.state.conditions:
         if len(parts) + unread < expected:
             yield PortDown(node=node, condition=SHORTFALL, reason="missing", expected=expected, found=len(up))
-    elif len(up) >= expected:
+    elif sum(bool(port.working or port.lent) for port in fabric) >= expected:
         yield PortRestored(node=node, condition=SHORTFALL)
 
 

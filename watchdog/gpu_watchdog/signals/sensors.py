@@ -39,6 +39,7 @@ class BmcSensor(ComponentReading):
     blank: bool = Field(False, description="It has no state: an empty bay, or a sensor that shows only faults")
     may_be_empty: bool = Field(False, description="An empty bay would explain `reason`")
     gone: bool = Field(False, description="The BMC answers, but has no reading of it")
+    listed: bool = True
 
 
 class SensorFailed(EventData):
@@ -59,10 +60,12 @@ class SensorFailed(EventData):
         return _ADVICE.get(self.reason, f"Replace the {self._kind}.")
 
     def sign(self) -> Sign:
-        return Sign(self._kind, "symptom", "inspect")
+        if self.reason == "predicted":
+            return Sign(f"failing {self._kind}", "symptom", "inspect")
+        return Sign(self._kind, "symptom" if self.reason == "redundancy_lost" else "cause", "inspect")
 
     def explains(self) -> tuple[str, ...]:
-        return ("heat",) if self._kind == FAN else ("power",)
+        return () if self.reason == "predicted" else ("heat",) if self._kind == FAN else ("power",)
 
 
 class SensorRecovered(EventData):
@@ -70,7 +73,7 @@ class SensorRecovered(EventData):
 
     type = "sensor.recovered"
     ends_when = "the part works again"
-    retired: bool = Field(False, description="It has been absent, or has had no reading, for a day")
+    retired: bool = Field(False, description="It has been absent for a day")
 
     def summary(self) -> str:
         return "is no longer expected" if self.retired else "works again"
@@ -82,8 +85,13 @@ def sensors(poll: TopicPoll) -> Iterator[EventData]:
         if sensor.component.slot in parts or sensor.working or (sensor.reason and not sensor.may_be_empty):
             part = poll.watch(sensor.component)
             yield from _judge(part, sensor)
-            is_gone = sensor.gone or sensor.reason == "removed"
-            if (is_gone or sensor.working is not None) and part.flips(part.key("gone"), is_gone, _GONE):
+            # A dead part may give no reading, so that ends no fault.
+            is_gone = (sensor.gone and not (sensor.listed and _open(part))) or sensor.reason == "removed"
+            if (
+                poll.debounce
+                and (is_gone or sensor.working is not None)
+                and part.flips(part.key("gone"), is_gone, _GONE)
+            ):
                 given_up.add(sensor.component.kind)
                 yield from _forget(poll, part)
             elif sensor.blank and sensor.working and not _open(part):

@@ -14,7 +14,9 @@ def with_cause(node: NodeState, event: Event, message: str) -> str:
     causes = [each for each in node.conditions.values() if each.type in _EXPLAINING]
     if not causes or BECAUSE in message or not (data := typed(event)):
         return message
-    causes = [each for each in causes if (cause := typed(each)) and data.sign().kind in cause.explains()]
+    signs = [(each, cause.sign()) for each in causes if (cause := typed(each)) and data.sign().kind in cause.explains()]
+    # A part that has failed says more than the redundancy that it took.
+    causes = [each for each, sign in signs if sign.role == "cause"] or [each for each, _ in signs]
     more = f", and {len(causes) - 1} more" if causes[1:] else ""
     return f"{message}{BECAUSE}{describe(max(causes, key=lambda each: each.time))}{more}" if causes else message
 

@@ -54,6 +54,7 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
     if match.policy.remedy in ("reset_gpu", "reboot") and (remedy := _remedy_asked_for(event)):
         match.policy = match.policy.model_copy(update={"remedy": remedy})
     match.shown = world.now
+    outages.note(world, match, event)
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
     origin, before = origin_of(node, event), match.origin
     # An event that was missed comes after later ones.
@@ -259,8 +260,7 @@ def _activate(world: World, match: Match, event: Event) -> None:
         else:
             end_override(world, event.node)
             node.overridden = False
-        if not match.in_incident:
-            outages.suspect(world, match)
+        outages.suspect(world, match)
     if node.is_held and match.policy.rule != HOLD:
         # Their order says which came during the hold, and a relapse counts.
         node.matches[:] = [*(other for other in node.matches if other is not match), match]

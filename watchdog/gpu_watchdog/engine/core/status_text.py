@@ -72,7 +72,7 @@ def why_in_service(node: NodeState) -> str | None:
     return {
         "overridden": "Someone put the node back in service, but its fault is still open. The watchdog cordons it"
         " again after its next reboot, driver reload or new fault. To overrule that, run gpu-watchdog release.",
-        "waiting for other nodes": "The node is cordoned in a few seconds, unless many nodes have the same fault.",
+        "waiting for other nodes": "The node is cordoned within a minute, unless many nodes have the same fault.",
         OUTAGE: "The node is NOT cordoned: many nodes lost ports at once, so the fault is in the network, and the"
         " cordon budget is kept for other faults. To keep jobs off the node, run gpu-watchdog hold.",
         "not in the scheduler": "The node is NOT cordoned: the scheduler has deleted it.",

@@ -302,4 +302,6 @@ def _has_changed(told: Told, now: Told) -> bool:
     is_worse = now.nodes > told.nodes or now.latest > told.latest or now.in_service > told.in_service
     is_worse |= now.given_up > told.given_up
     is_worse |= now.need == told.need and now.needing > told.needing
-    return is_worse or now.nodes < MANY <= told.nodes
+    # As at the end of a network outage.
+    is_first_out = told.in_service == told.nodes and now.in_service < now.nodes
+    return is_worse or is_first_out or now.nodes < MANY <= told.nodes

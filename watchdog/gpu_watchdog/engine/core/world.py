@@ -11,7 +11,7 @@ from gpu_watchdog.config.remediation import RemediationSettings
 from gpu_watchdog.config.schedulers import NodeNames
 from gpu_watchdog.engine.core.budget import Budget
 from gpu_watchdog.model.events.base import Event, EventData
-from gpu_watchdog.model.faults import Fault
+from gpu_watchdog.model.faults import WAVE_GAP, Fault
 from gpu_watchdog.model.state import Match, Memo, NodeState, State
 from gpu_watchdog.model.subjects import FLEET
 
@@ -76,6 +76,8 @@ class World:
         self.fault_of: dict[tuple[str, str], Fault] = {}
         """By node and open incident."""
         self._faults: defaultdict[str, dict[str, Fault]] = defaultdict(dict)
+        self.sharing: dict[float, dict[str, None]] = {}
+        """Nodes that may have a match with `shared_at`, by the WAVE_GAP in which that falls."""
         self.unsettled: dict[str, None] = {}
         """Nodes whose cordon or steps may no longer be what their incidents want."""
         self.finishing: set[str] = set()
@@ -172,6 +174,7 @@ class World:
             self.budget.count_cordon(name, node.cordon, +1)
         for match in node.matches:
             self.members[match.group].add(name)
+            self.index_shared(name, match)
         if node.ladder and node.ladder.is_busy:
             self.mending.add(name)
         has_work = node.matches or node.cordon or node.ladder or node.conditions or node.steps or node.ask_at
@@ -240,6 +243,10 @@ class World:
     def remember(self, key: str, value: str = "", seconds: float | None = None) -> None:
         memo = self.state.memos.put(key, Memo(value=value, expires=None if seconds is None else self.now + seconds))
         self.timers.set("memos", key, memo.expires)
+
+    def index_shared(self, name: str, match: Match) -> None:
+        if match.shared_at is not None:
+            self.sharing.setdefault(match.shared_at // WAVE_GAP, {})[name] = None
 
     def _index(self) -> None:
         state = self.state

@@ -16,7 +16,7 @@ MAX_EVENT_BYTES = 256 * 1024
 NodeName = Annotated[str, Field(min_length=1, max_length=253)]
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES: tuple[Severity, ...] = ("info", "warning", "critical")
-Blame = Literal["hardware", "application", "unknown"]
+Blame = Literal["hardware", "application", "network", "slowness", "unknown"]
 
 Role = Literal["cause", "symptom", "effect", "aftermath", "apart"]
 """Nearest to the cause first. A `cause` and a `symptom` show on the part that failed, and an `effect` soon after on any
@@ -73,8 +73,6 @@ class EventData(Common):
     advises: ClassVar[str | None] = None
     shows: ClassVar[Sign | None] = None
     """Override `sign` where it depends on the data."""
-    may_be_shared: ClassVar[bool] = False
-    """Its cause may be outside the node, as in a switch. If many nodes have it at once, none is taken out."""
     ends_when: ClassVar[str | None] = None
     """For an event that can end an incident: the words that follow "It ends once"."""
 
@@ -91,6 +89,10 @@ class EventData(Common):
             return self.shows
         on_part = self.channel == "events" and (self.gpu or isinstance(self.component, Component))
         return Sign(self.type.partition(".")[0], "symptom") if on_part else Sign(self.type.replace(".", " "))
+
+    def may_be_shared(self) -> bool:
+        """Its cause may be outside the node, as in a switch. If many nodes have it at once, none is taken out."""
+        return False
 
     def explains(self) -> tuple[str, ...]:
         """The kinds of fault for which this condition is the likely cause, while it is open on their node."""

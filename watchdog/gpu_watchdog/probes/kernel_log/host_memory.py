@@ -9,10 +9,15 @@ from gpu_watchdog.probes.kernel_log.records import Form, Record, pattern, shown
 _EDAC = pattern(r"EDAC MC\d{1,4}: [1-9]\d{0,8} UE (?:.{0,200}? )??on (?P<module>.{1,200}?) \(")
 _OTHERS = pattern(
     r"(?:mce: )?(?:Uncorrected hardware memory error in user-access|Kernel accessed poison in user space) at "
-    r"|Memory failure: 0x[0-9a-f]{1,16}: recovery action for (?!already poisoned)"
     # AMD's decoder. For PCC, see below.
     r"|\[Hardware Error\]: CPU:\d{1,5} \S{1,20} MC\d{1,3}_STATUS\[(?![^\]]*\|PCC\|)[^\]]{1,80}\|UECC[|\]]"
 )
+_PAGE = pattern(
+    r"Memory failure: 0x[0-9a-f]{1,16}: "
+    r"(?:(?P<known>already hardware|recovery action for already) poisoned|recovery action for )"
+)
+KNOWN_PAGE = "known_page"
+"""A level: the error that was just logged is on a page that the kernel had retired before."""
 _MACHINE_CHECK = pattern(
     r"(?:mce: )?\[Hardware Error\]: CPU \d{1,5}: Machine Check(?P<now> Exception)?: [0-9a-f]{1,16} Bank \d{1,3}: "
     r"(?P<status>[0-9a-f]{16})"
@@ -37,6 +42,8 @@ class HostMemory:
             is_error = not self._severity and before in ("recoverable", "fatal")
         elif found := _MACHINE_CHECK.match(message):
             is_error = _is_memory_error(int(found["status"], 16), bool(found["now"]))
+        elif found := _PAGE.match(message):
+            is_error, form, level = True, "echo", KNOWN_PAGE if found["known"] else level
         elif _EDAC.match(message):
             is_error, form = True, "line"
         else:
