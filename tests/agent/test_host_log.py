@@ -98,6 +98,7 @@ def test_another_access_to_a_retired_page_is_no_new_error(words):
     again = f"Memory failure: 0x1f2e3d: {words}"
     assert events_of([*ONE_ERROR[:-1], again]) == []
     assert [event.type for event in events_of([*ONE_ERROR, again])] == ["mce.logged"]
+    assert [event.type for event in events_of([EDAC.replace("0x1f2e3d", "0x9999"), again])] == ["mce.logged"]
 
 
 def test_memory_errors_that_never_pause_count_once_a_minute():

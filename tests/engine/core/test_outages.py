@@ -5,6 +5,7 @@ import random
 import pytest
 
 from gpu_watchdog.engine.core.fault_text import NETWORK, WAIT
+from gpu_watchdog.engine.core.inputs import Heartbeats
 from gpu_watchdog.engine.core.status_text import OUTAGE, service_word
 from gpu_watchdog.fleet.faults import list_faults
 from gpu_watchdog.fleet.reliability import records_in
@@ -81,6 +82,7 @@ def test_an_outage_is_one_message_and_its_end_another(fleet):
     people.wait(10 * MINUTE)
     [text] = people.texts()
     assert "16 of the fleet's 40 nodes" in text and f"Next: {NETWORK}" in text
+    assert "NOT cordoned" in text and "(16): n[00-15]" in text
     [outbreak] = list_faults(rig.state, rig.now)[1]
     assert len(outbreak.nodes) == 16
     for node in NODES[:16]:
@@ -184,7 +186,7 @@ def test_people_hear_when_the_last_nodes_are_cordoned(fleet):
         port(rig, "restored", node)
     people.wait(2 * MINUTE + 5)
     assert rig.cordoned == set(NODES[:4])
-    people.wait(MINUTE)
+    people.wait(3 * MINUTE)
     assert "The node is cordoned" in people.texts()[-1]
 
 
@@ -199,6 +201,90 @@ def test_ending_a_hold_does_not_overrule_a_port_that_is_still_down(fleet, wait):
     rig.send("release.requested", "n00", by="operator")
     rig.wait(5 * MINUTE)
     assert rig.cordoned == {"n00"}
+
+
+@pytest.mark.parametrize("again", [False, True])
+def test_nodes_that_are_held_for_work_on_a_switch_return_when_released(fleet, again):
+    rig = fleet()
+    for node in NODES[:16]:
+        rig.send("hold.requested", node, by="operator")
+    switch_fails(rig)
+    rig.wait(30 * MINUTE)
+    for node in NODES[:16]:
+        port(rig, "restored", node)
+    rig.wait(MINUTE)
+    switch_fails(rig, NODES[: 16 * again])
+    for node in NODES[:16]:
+        rig.send("release.requested", node, by="operator")
+    rig.wait(MINUTE)
+    assert not rig.cordoned
+    rig.wait(30 * MINUTE)
+    assert not rig.cordoned and not rig.decided("budget.exhausted")
+
+
+def test_bad_cables_that_go_on_flapping_make_no_outage_of_the_next(fleet):
+    rig = fleet(max_cordoned=10)
+    for count in range(1, 8):
+        for _ in range(10):
+            for node in NODES[:count]:
+                port(rig, "flapped", node)
+            rig.wait(MINUTE)
+    assert rig.cordoned == set(NODES[:7])
+
+
+def test_silent_nodes_keep_no_outage_going(fleet):
+    switch_fails(rig := fleet(max_cordoned=10))
+    rig.wait(10 * MINUTE)
+    rig.step(Heartbeats(silent=dict.fromkeys(NODES[1:5], 300)))
+    for node in NODES[5:16]:
+        port(rig, "restored", node)
+    rig.wait(5 * MINUTE, watching=False)
+    assert "n00" in rig.cordoned
+
+
+def test_nor_do_ports_that_are_back_and_wait_for_a_person(fleet):
+    switch_fails(rig := fleet(rules="- {name: r, event: port.down, actions: [cordon], until: manual}"))
+    rig.wait(10 * MINUTE)
+    for node in NODES[1:16]:
+        port(rig, "restored", node)
+    rig.wait(5 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+def test_a_link_may_train_again_after_an_outage(fleet):
+    switch_fails(rig := fleet())
+    rig.wait(10 * MINUTE)
+    for node in NODES[:16]:
+        port(rig, "restored", node)
+    for _ in range(2):
+        rig.wait(MINUTE)
+        port(rig, "down", "n00")
+        rig.wait(30)
+        port(rig, "restored", "n00")
+    assert not rig.decided("node.cordoned")
+    port(rig, "down", "n00")
+    rig.wait(4 * MINUTE)
+    assert rig.cordoned == {"n00"}
+
+
+@pytest.mark.parametrize(("nodes", "cordoned"), [(16, set()), (1, {"n00"})])
+def test_only_a_fault_of_its_own_ends_a_nodes_override(fleet, nodes, cordoned):
+    (rig := fleet()).send("device.lost", "n00")
+    rig.wait(MINUTE)
+    del rig.cluster["n00"]
+    rig.settle(inspect=True)
+    rig.wait(MINUTE)
+    switch_fails(rig, NODES[:nodes])
+    rig.wait(10 * MINUTE)
+    assert rig.cordoned == cordoned
+
+
+def test_flaps_that_are_over_are_forgotten(fleet):
+    rig = fleet()
+    for node in NODES:
+        port(rig, "flapped", node)
+        rig.wait(2 * 60 * MINUTE)
+    assert len(rig.core.world.sharing) <= 4
 
 
 def test_a_fault_names_a_port_that_is_still_down(fleet):
@@ -249,11 +335,12 @@ def test_a_switch_that_keeps_restarting_cordons_nothing(fleet):
     assert not rig.state.incidents
 
 
-def test_one_port_that_keeps_flapping_cordons(fleet):
+@pytest.mark.parametrize(("times", "pause"), [(3, 20 * MINUTE), (6, 10)])
+def test_one_port_that_keeps_flapping_cordons(fleet, times, pause):
     rig = fleet()
-    for _ in range(3):
+    for _ in range(times):
         port(rig, "flapped", "n00")
-        rig.wait(20 * MINUTE)
+        rig.wait(pause)
     assert rig.cordoned == {"n00"}
 
 

@@ -14,7 +14,7 @@ from gpu_watchdog.model.events import logged
 from gpu_watchdog.model.events.base import EventData
 from gpu_watchdog.model.events.devices import DeviceReset
 from gpu_watchdog.model.snapshot import Component, Gpu
-from gpu_watchdog.probes.kernel_log.host_memory import KNOWN_PAGE, module_in
+from gpu_watchdog.probes.kernel_log.host_memory import KNOWN_PAGE, is_other_page, module_in
 from gpu_watchdog.probes.kernel_log.records import Form, Kind, Record
 from gpu_watchdog.probes.kernel_log.verdicts import table, verdict_on
 
@@ -121,7 +121,7 @@ class LogMerger:
             elif record.kind == "amdgpu_reset":
                 self._follow_reset(record, now)
             elif record.level == KNOWN_PAGE:
-                self._withdraw_memory_error()
+                self._withdraw_memory_error(record)
             elif self._matters(record):
                 self._count(record, now)
 
@@ -209,10 +209,11 @@ class LogMerger:
             resets.pop(pci, None)
             self._count(record, now)
 
-    def _withdraw_memory_error(self) -> None:
-        """Each access to a bad page is logged again. That is no new error, unless another page was retired with it."""
+    def _withdraw_memory_error(self, known: Record) -> None:
+        """Each access to a bad page is logged again. That is no new error, unless another page failed with it."""
         for key, each in list(self.state.occurrences.items()):
-            if each.record.kind == "host_memory" and not each.events and "echo" not in each.reports:
+            is_new = "echo" in each.reports or is_other_page(each.record.text, known.text)
+            if each.record.kind == "host_memory" and not each.events and not is_new:
                 del self.state.occurrences[key]
 
     def _note_reset(self, pci: str, state: Literal["failed", "skipped"]) -> None:

@@ -125,7 +125,7 @@ def queue_summary(state: State, now: float) -> str:
 
 
 def longest_wait(state: State, now: float) -> float:
-    due = (notice for key, notice in state.notices.items() if not (is_early(state, key) or is_withheld(state, key)))
+    due = (each for key, each in state.notices.items() if not (is_early(state, key, now) or is_withheld(state, key)))
     return now - min((notice.notification.time.timestamp() for notice in due), default=now)
 
 

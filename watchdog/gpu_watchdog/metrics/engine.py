@@ -45,7 +45,7 @@ def _fleet(world: World) -> Iterator[Metric]:
     nodes, budget = world.state.nodes.values(), world.budget
     yield single("nodes", "Nodes that the engine knows.", len(world.state.nodes.keys() - {FLEET}))
     yield single("nodes_silent", "Nodes whose heartbeats have stopped.", sum(SILENT in n.conditions for n in nodes))
-    cut_off = sum(any(match.outage == "confirmed" for match in node.matches) for node in nodes)
+    cut_off = sum(any(each.is_in_outage and each.outage == "confirmed" for each in node.matches) for node in nodes)
     yield single("nodes_in_outage", "Nodes in a network outage, for which they are not cordoned.", cut_off)
 
     severities = Counter(incident.first.policy.severity for incident in world.state.incidents.values())

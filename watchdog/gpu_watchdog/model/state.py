@@ -106,6 +106,11 @@ class Match(BaseModel):
         return self.stage not in ("waiting", "counted")
 
     @property
+    def is_in_outage(self) -> bool:
+        """Or suspected to be. After the outage, `outage` still keeps its probation from taking the node out."""
+        return self.outage is not None and self.stage == "active"
+
+    @property
     def keeps_node_out(self) -> bool:
         return self.in_incident and self.policy.takes_node_out and not (self.overridden or self.outage == "confirmed")
 
@@ -328,7 +333,7 @@ class NodeState(BaseModel):
         """Those that came during a hold, of which the person who ends it may not know, and those of an outage."""
         rules = [match.policy.rule for match in self.matches]
         held = rules.index(HOLD) if HOLD in rules else None
-        return [] if held is None else [each for n, each in enumerate(self.matches) if n > held or each.outage]
+        return [] if held is None else [each for n, each in enumerate(self.matches) if n > held or each.is_in_outage]
 
     @property
     def is_known_whole(self) -> bool:

@@ -91,7 +91,9 @@ def _align(world: World, name: str) -> None:
     for match in node.matches:
         if match.acts_at > world.now:
             world.timers.set("node", name, match.acts_at)
-    outages.review(world, name)
+    if outages.review(world, name):
+        matches.end_override(world, name)
+        node.overridden = False
     acting = matches.acting(world, name)
     if node.cordon is None:
         if acting:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from gpu_watchdog.engine.core import remedy_text
-from gpu_watchdog.engine.core.status_text import CORDONED, OUTAGE, how_it_ends, service_word
+from gpu_watchdog.engine.core.status_text import CORDONED, how_it_ends, service_word
 from gpu_watchdog.model.faults import Fault, Symptom, account, remaining, strongest, worst_severity
 from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.model.state import Ladder, Match, NodeState, State
@@ -78,7 +78,8 @@ class Summary:
         # A node with no jobs cools down even if its fan is dead, so a person's work is still to do.
         to_cure = to_cure or [each for each in ours if each.need == "inspect" and not self._fault.outage]
         step = strongest(to_cure) if to_cure else None
-        return step.model_copy(update={"next_step": NETWORK}) if step and self.service == OUTAGE else step
+        shared = (self._incident(each) for each in self.matches if each.outage == "confirmed")
+        return step.model_copy(update={"next_step": NETWORK}) if step and step.incident in shared else step
 
     @property
     def ladder(self) -> Ladder | None:

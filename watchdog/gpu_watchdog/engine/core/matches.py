@@ -255,12 +255,12 @@ def _activate(world: World, match: Match, event: Event) -> None:
     if match.policy.takes_node_out and not event.data.get("drill"):
         # A renamed rule, or one with a longer `for`, finds no new fault.
         alike = (other for other in node.matches if other.key == match.key and other is not match)
+        outages.suspect(world, match)
         if not match.in_incident and match.condition_open and any(each.overridden for each in alike):
-            match.overridden = True
-        else:
+            match.overridden, match.outage = True, None
+        elif not match.outage:
             end_override(world, event.node)
             node.overridden = False
-        outages.suspect(world, match)
     if node.is_held and match.policy.rule != HOLD:
         # Their order says which came during the hold, and a relapse counts.
         node.matches[:] = [*(other for other in node.matches if other is not match), match]

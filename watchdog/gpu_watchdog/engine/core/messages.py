@@ -59,7 +59,7 @@ def due(world: World, receiver: str) -> dict[str | None, list[str]]:
         if notices.is_withheld(world.state, key):
             continue
         to = world.state.notices[key].to
-        if (to is not None or receiver != OWNER) and not (by_fault and notices.is_early(world.state, key)):
+        if (to is not None or receiver != OWNER) and not (by_fault and notices.is_early(world.state, key, world.now)):
             found.setdefault(to, []).append(key)
     return found
 

@@ -173,14 +173,14 @@ def awaits_scheduler(world: World, key: str) -> bool:
     return any(match.acts_at > world.now for match in node.matches)
 
 
-def is_early(state: State, key: str) -> bool:
+def is_early(state: State, key: str, now: float) -> bool:
     """Whether it is about a fault that may be part of an outage, or the end of a symptom that may yet come back.
 
     So is the end of one that ended together with such.
     """
     notification = state.notices[key].notification
     node = state.nodes.get(notification.node)
-    suspected = (each for each in (node.matches if node else ()) if each.outage == "suspected")
+    suspected = (each for each in (node.matches if node else ()) if each.is_in_outage and each.acts_at > now)
     if any(state.incidents[each.group].id == notification.incident for each in suspected):
         return True
     if notification.status != "resolved" or notification.fault is None:

@@ -8,8 +8,8 @@ from gpu_watchdog.engine.core import faults, notices
 from gpu_watchdog.engine.core.budget import WHOLE_FLEET
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, EventData
-from gpu_watchdog.model.events.catalog import CATALOG, typed
-from gpu_watchdog.model.faults import MANY, WAVE_GAP, kind_of
+from gpu_watchdog.model.events.catalog import CATALOG, cleared_by, typed
+from gpu_watchdog.model.faults import MANY, WAVE_GAP, Fault, Symptom, kind_of
 from gpu_watchdog.model.state import Match, NodeState
 
 GATHER = 15.0
@@ -31,60 +31,81 @@ def note(world: World, match: Match, event: Event) -> None:
 def suspect(world: World, match: Match) -> None:
     """For a match that becomes active and takes its node out. An outage frees no node that is out for it already."""
     is_out = match.in_incident and not match.outage and world.state.nodes[match.event.node].cordon
-    if match.shared_at is not None and not is_out and world.budget.sizes[WHOLE_FLEET] >= MANY:
-        match.outage, match.acts_at = "suspected", max(match.acts_at, world.now + GATHER)
+    may_be_shared = match.shared_at is not None and world.budget.sizes[WHOLE_FLEET] >= MANY
+    if may_be_shared and not is_out and match.outage != "suspected":
+        # What follows an outage is no relapse of the node's own, so it gets the rule's `for` again.
+        wait = max(GATHER, match.policy.wait) if match.outage else GATHER
+        match.outage, match.acts_at = "suspected", max(match.acts_at, world.now + wait)
 
 
-def review(world: World, name: str) -> None:
-    node = world.state.nodes[name]
+def review(world: World, name: str) -> bool:
+    """Returns whether a fault has turned out to be the node's own."""
+    node, is_own = world.state.nodes[name], False
     for match in [each for each in node.matches if each.outage]:
         world.state.nodes.edit(name)
+        found = faults.find(world, name, world.state.incidents[match.group].id)
+        was_shared = bool(found and found[0].outage)
         if match.stage != "active":
-            match.outage = None
+            match.outage = "confirmed" if match.outage == "confirmed" or was_shared else None
         elif match.outage == "confirmed":
-            if match.condition_open and not _is_shared(world, match):
+            if match.condition_open and not _witnesses(world, node, match):
                 # The last few nodes to recover must not be taken out just before they do.
                 match.outage, match.acts_at = "suspected", world.now + _REVIEW
+        elif others := _witnesses(world, node, match):
+            _confirm(world, node, match, found)
+            world.unsettled |= {each: None for each in sorted(others) if _is_suspected(world.state.nodes[each])}
         elif match.acts_at <= world.now:
-            _decide(world, node, match)
+            match.outage, is_own = None, True
+            if was_shared and node.is_held:
+                # As one that came during the hold, so that its release does not overrule this.
+                node.matches[:] = [*(each for each in node.matches if each is not match), match]
+            if not node.cordon:
+                notices.notify_updated(world, name)
         if match.outage and match.condition_open:
             world.timers.set("node", name, world.now + _REVIEW)
+    return is_own
 
 
-def _decide(world: World, node: NodeState, match: Match) -> None:
-    name, match.outage = match.event.node, "confirmed" if _is_shared(world, match) else None
-    found = faults.find(world, name, world.state.incidents[match.group].id)
-    if found and match.outage:
+def _is_suspected(node: NodeState) -> bool:
+    return any(match.outage == "suspected" for match in node.matches)
+
+
+def _confirm(world: World, node: NodeState, match: Match, found: tuple[Fault, Symptom] | None) -> None:
+    match.outage = "confirmed"
+    if found:
         fault, symptom = found
         wave = next((each for each in reversed(fault.waves) if kind_of(each) == symptom.kind), None)
         world.state.faults.edit(fault.id).outage = wave
-        if not node.cordon:
-            node.aftermath = None
-    elif found and found[0].outage and node.is_held:
-        # As one that came during the hold, so that its release does not overrule this.
-        node.matches[:] = [*(each for each in node.matches if each is not match), match]
     if not node.cordon:
-        notices.notify_updated(world, name)
+        node.aftermath = None
+        notices.notify_updated(world, match.event.node)
 
 
-def _is_shared(world: World, match: Match) -> bool:
-    """Whether many nodes have its event now, and since about the same time."""
-    began, alike = match.shared_at or 0, set()
+def _witnesses(world: World, own: NodeState, match: Match) -> set[str]:
+    """Enough nodes for an outage, which have its event now and since about the same time; or else none."""
+    kind, began, alike = match.event.type, match.shared_at or 0, set[str]()
     for time in (began, began - WAVE_GAP, began + WAVE_GAP):
-        names, recovered = world.sharing.get(time // WAVE_GAP, {}), []
+        names, recovered = world.sharing.get((kind, time // WAVE_GAP), {}), []
         for name in names:
-            node = world.state.nodes.get(name)
-            present = [each for each in (node.matches if node else ()) if _is_present(each)]
-            if not present:
+            node = world.state.nodes.get(name) or NodeState()
+            times = [each.shared_at or 0 for each in node.matches if each.event.type == kind and _is_present(each)]
+            # Nothing is known of an absent node's ports, except to one that went away with it.
+            is_known = own.is_away or not (node.is_away or node.is_missing)
+            if not any(each // WAVE_GAP == time // WAVE_GAP for each in times):
                 recovered.append(name)
-            elif any(e.event.type == match.event.type and abs((e.shared_at or 0) - began) <= WAVE_GAP for e in present):
+            elif is_known and any(abs(each - began) <= WAVE_GAP for each in times):
                 alike.add(name)
             if len(alike) >= MANY:
                 break
         for name in recovered:
             del names[name]
-    return len(alike) >= MANY
+        if len(alike) >= MANY:
+            return alike
+    return set()
 
 
 def _is_present(match: Match) -> bool:
-    return match.shared_at is not None and match.stage in ("waiting", "counted", "active")
+    if match.shared_at is None or cleared_by(match.event.type):
+        return match.shared_at is not None and match.condition_open
+    # A bad cable goes on flapping after its node is out.
+    return match.stage == "counted" or (match.stage == "active" and bool(match.outage or not match.keeps_node_out))

@@ -54,7 +54,7 @@ def service_word(node: NodeState) -> str | None:
         return "not in the scheduler" if node.presence == "deleted" else "created anew"
     if node.is_overridden and (node.cordon is None or node.cordon.phase == "releasing"):
         return "overridden"
-    if node.cordon is None and (outages := {match.outage for match in node.matches if match.outage}):
+    if node.cordon is None and (outages := {match.outage for match in node.matches if match.is_in_outage}):
         return OUTAGE if "confirmed" in outages else "waiting for other nodes"
     commands = {step.outcome for step in node.steps.values() if step.action == "run"}
     if node.cordon and node.cordon.phase == "reserved" and commands == {"dry_run"}:
@@ -72,7 +72,7 @@ def why_in_service(node: NodeState) -> str | None:
     return {
         "overridden": "Someone put the node back in service, but its fault is still open. The watchdog cordons it"
         " again after its next reboot, driver reload or new fault. To overrule that, run gpu-watchdog release.",
-        "waiting for other nodes": "The node is cordoned within a minute, unless many nodes have the same fault.",
+        "waiting for other nodes": "The node is cordoned soon if its fault lasts, unless many nodes have the same.",
         OUTAGE: "The node is NOT cordoned: many nodes lost ports at once, so the fault is in the network, and the"
         " cordon budget is kept for other faults. To keep jobs off the node, run gpu-watchdog hold.",
         "not in the scheduler": "The node is NOT cordoned: the scheduler has deleted it.",

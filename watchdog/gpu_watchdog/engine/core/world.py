@@ -76,8 +76,8 @@ class World:
         self.fault_of: dict[tuple[str, str], Fault] = {}
         """By node and open incident."""
         self._faults: defaultdict[str, dict[str, Fault]] = defaultdict(dict)
-        self.sharing: dict[float, dict[str, None]] = {}
-        """Nodes that may have a match with `shared_at`, by the WAVE_GAP in which that falls."""
+        self.sharing: dict[tuple[str, float], dict[str, None]] = {}
+        """Nodes that may have a match with `shared_at`, by its event type and the WAVE_GAP in which that falls."""
         self.unsettled: dict[str, None] = {}
         """Nodes whose cordon or steps may no longer be what their incidents want."""
         self.finishing: set[str] = set()
@@ -245,8 +245,15 @@ class World:
         self.timers.set("memos", key, memo.expires)
 
     def index_shared(self, name: str, match: Match) -> None:
-        if match.shared_at is not None:
-            self.sharing.setdefault(match.shared_at // WAVE_GAP, {})[name] = None
+        if match.shared_at is None:
+            return
+        if (key := (match.event.type, match.shared_at // WAVE_GAP)) not in self.sharing:
+            self.sharing = {old: names for old, names in self.sharing.items() if self._any_shares(names, old[1])}
+        self.sharing.setdefault(key, {})[name] = None
+
+    def _any_shares(self, names: Iterable[str], period: float) -> bool:
+        matches = (match for name in names if name in self.state.nodes for match in self.state.nodes[name].matches)
+        return any(match.shared_at is not None and match.shared_at // WAVE_GAP == period for match in matches)
 
     def _index(self) -> None:
         state = self.state

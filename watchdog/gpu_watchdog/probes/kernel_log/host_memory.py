@@ -7,6 +7,7 @@ since it names the module.
 from gpu_watchdog.probes.kernel_log.records import Form, Record, pattern, shown
 
 _EDAC = pattern(r"EDAC MC\d{1,4}: [1-9]\d{0,8} UE (?:.{0,200}? )??on (?P<module>.{1,200}?) \(")
+_EDAC_PAGE = pattern(r" page:(0x[1-9a-f][0-9a-f]*) ")
 _OTHERS = pattern(
     r"(?:mce: )?(?:Uncorrected hardware memory error in user-access|Kernel accessed poison in user space) at "
     # AMD's decoder. For PCC, see below.
@@ -49,6 +50,12 @@ class HostMemory:
         else:
             is_error = bool(_OTHERS.match(message))
         return Record("host_memory", level=level, form=form, text=shown(message)) if is_error else None
+
+
+def is_other_page(text: str, known: str) -> bool:
+    """Whether EDAC's line names another page than the line about a known one."""
+    page = _EDAC_PAGE.search(text)
+    return bool(page and f": {page[1]}: " not in known)
 
 
 def module_in(text: str) -> str | None:
