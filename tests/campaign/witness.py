@@ -112,7 +112,8 @@ class Witness:
         cordons = {name: node.cordon.phase for name, node in state.nodes.items() if node.cordon}
         unfinished = [f"{name}'s cordon is {phase}" for name, phase in cordons.items() if phase not in _AT_REST]
         # The end of a fault that has flapped is held back for minutes.
-        queues = {"notices": [key for key in state.notices if not is_early(state, key, time.time())], "decisions": state.unpublished}
+        due = [key for key in state.notices if not is_early(state, key, time.time())]
+        queues = {"notices": due, "decisions": state.unpublished}
         unfinished += [f"{len(queue)} {name} wait" for name, queue in queues.items() if queue]
         unfinished += [f"{node.name} is unknown" for node in self._stage.nodes if node.name not in state.nodes]
         await asyncio.sleep(1)
