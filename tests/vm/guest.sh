@@ -235,6 +235,6 @@ echo >>boots
 case $(wc -l <boots) in
   1) install_units; start_afresh; remedies_on_one_machine; lose_the_gpu ;;
   2) is_back gpu-watchdog; start_afresh; fleet; lose_the_gpu ;;
-  3) is_back gpu-watchdog-engine; start_afresh; only_watching; start_afresh; ports_and_fans; echo "All passed." ;;
+  3) is_back gpu-watchdog-engine; start_afresh; ports_and_fans; start_afresh; only_watching; echo "All passed." ;;
   *) echo "FAILED: the machine rebooted once too often" ;;
 esac
