@@ -238,8 +238,67 @@ def test_silent_nodes_keep_no_outage_going(fleet):
     rig.step(Heartbeats(silent=dict.fromkeys(NODES[1:5], 300)))
     for node in NODES[5:16]:
         port(rig, "restored", node)
-    rig.wait(5 * MINUTE, watching=False)
+    rig.wait(20 * MINUTE, watching=False)
     assert "n00" in rig.cordoned
+    rig.send("agent.stopped", "n00")
+    rig.wait(20 * MINUTE, watching=False)
+    assert not rig.decided("node.released")
+
+
+def restart_agent(rig, node):
+    down = {key: each for key, each in rig.state.nodes[node].conditions.items() if each.type == "port.down"}
+    still = [{"type": each.type, "since": each.time, "data": each.data, "condition": key} for key, each in down.items()]
+    rig.send("agent.started", node, conditions=still)
+
+
+def reboot(rig, nodes, minutes, apart=0):
+    for node in nodes:
+        rig.send("agent.stopped", node)
+    rig.wait(minutes * MINUTE)
+    for node in nodes:
+        restart_agent(rig, node)
+        rig.wait(apart)
+
+
+@pytest.mark.parametrize(("size", "away", "apart"), [(16, 12, 0), (16, 16, 30), (5, 1, 0)])
+def test_rebooting_the_nodes_of_an_outage_cordons_none(fleet, size, away, apart):
+    switch_fails(rig := fleet(), NODES[:size])
+    rig.wait(10 * MINUTE)
+    reboot(rig, NODES[:away], 10, apart)
+    rig.wait(30 * MINUTE)
+    assert not rig.decided("node.cordoned")
+
+
+def test_a_lost_gpu_does_not_wait_for_absent_nodes(fleet):
+    people = People(rig := fleet())
+    switch_fails(rig, NODES[:5])
+    people.wait(10 * MINUTE)
+    rig.send("agent.stopped", "n04")
+    people.wait(2 * MINUTE)
+    rig.send("device.lost", "n00")
+    people.wait(MINUTE)
+    assert rig.cordoned == {"n00"} and "The node is cordoned" in people.texts()[-1]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_outage_that_shows_again_gives_the_budget_back(fleet, restart):
+    people = People(rig := fleet())
+    switch_fails(rig)
+    people.wait(10 * MINUTE)
+    for node in NODES[4:16]:
+        rig.send("agent.stopped", node)
+    people.wait(60 * MINUTE)
+    assert rig.cordoned == set(NODES[:4])
+    if restart:
+        rig.restart()
+    for node in NODES[4:16]:
+        restart_agent(rig, node)
+    rig.send("device.lost", "n39")
+    people.wait(10 * MINUTE)
+    assert rig.cordoned == {"n39"}
+    assert {service_word(rig.state.nodes[node]) for node in NODES[:16]} == {OUTAGE}
+    assert {each["reason"] for each in rig.decided("node.released")} == {"its fault is part of a network outage"}
+    assert "(16): n[00-15]" in people.texts()[-1]
 
 
 def test_nor_do_ports_that_are_back_and_wait_for_a_person(fleet):
@@ -259,6 +318,7 @@ def test_a_link_may_train_again_after_an_outage(fleet):
     for _ in range(2):
         rig.wait(MINUTE)
         port(rig, "down", "n00")
+        restart_agent(rig, "n00")
         rig.wait(30)
         port(rig, "restored", "n00")
     assert not rig.decided("node.cordoned")

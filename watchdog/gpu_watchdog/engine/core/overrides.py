@@ -53,7 +53,7 @@ def follow_restarts(world: World, event: Event) -> None:
     """For a name that only one agent uses."""
     name, node = event.node, world.state.nodes[event.node]
     if event.type == "agent.started":
-        for match in (match for match in node.matches if match.acts_at > world.now + matches.GRACE):
+        for match in (each for each in node.matches if each.acts_at > world.now + matches.GRACE and not each.outage):
             match.acts_at, world.unsettled[name] = world.now, None
     # By the boot's id too: the event may have been missed, or the agent may have lost its state.
     boots = {node.boot, event.bootid}
