@@ -44,7 +44,7 @@ def test_each_fault_is_counted_as_cordoned_or_given_a_reason(tmp_path):
         "GPU GPU PCI link width low 1 1 0 1 x the budget was spent",
         "GPU nvidia-smi Timeout 1 1 1 1 x after 300 s",
         "GPU A new class 1 0 0 1 x no symptom that the agent can see",
-        "Fan Redundancy Lost 1 1 0 1 x no spare fan: only fan-failed",
+        "Fan Redundancy Lost 1 1 0 1 x no spare fan: only redundancy-lost",
         "NIC NIC Lost 1 0 0 1 x the card is gone: no incident in its 43 s",
         "Total 6 4 2",
         "Failures with an incident: 66.7%",
