@@ -16,6 +16,7 @@ GATHER = 15.0
 """Three times the pace at which agents read their ports."""
 _REVIEW = 60.0
 _REBOOT = 900.0
+"""How long an outage's nodes wait for those that have gone away."""
 _SHAREABLE = {name for name, model in CATALOG.items() if model.may_be_shared is not EventData.may_be_shared}
 
 
@@ -92,7 +93,8 @@ def _confirm(world: World, node: NodeState, match: Match, found: tuple[Fault, Sy
 def _witnesses(world: World, match: Match, with_absent: bool) -> set[str]:
     """Enough nodes for an outage, which have its event now and since about the same time; or else none.
 
-    Nothing is known of an absent node's ports, so it counts only for one that went away with it.
+    Nothing is known of an absent node's ports. It may delay a cordon, or vouch for a node that went away with it, but
+    it lifts no cordon.
     """
     kind, began, alike = match.event.type, match.shared_at or 0, set[str]()
     for time in (began, began - WAVE_GAP, began + WAVE_GAP):
