@@ -202,8 +202,9 @@ class SlurmCluster:
         self.stop_slurmd(node)
         self._gpus[node] = gpus
         self._write_gres()
-        # Slurm tells one start from the next, and a boot from the request for it, by whole seconds.
-        time.sleep(1.05 - time.time() % 1)
+        # Slurm tells one start from the next, and a boot from the last answer or the request for it, by whole seconds.
+        # It works the boot's time out from a rounded uptime, which can put it a second early.
+        time.sleep((2.05 if booted else 1.05) - time.time() % 1)
         started = self._field(node, "SlurmdStartTime")
         self._start_slurmd(node, *["-b"] * booted)
         self.daemons.wait_until(lambda: self._field(node, "SlurmdStartTime") not in (started, "None"))
