@@ -91,7 +91,9 @@ async def test_a_rack_of_hot_nodes_is_at_most_three_messages_and_one_screen(site
     await site.wait_for("incident.opened", 481, timeout=60)
     await all_delivered(site)
     assert len(slack.messages) <= 3
-    assert "Critical: gpu-too-hot on 20 of 20 nodes with rack=r1" in slack.messages[-1].text
+    # On a slow machine the outbreak is posted before all 20 have joined it, and the last message is an update.
+    last = slack.messages[-1].text
+    assert ": gpu-too-hot on 20 of 20 nodes with rack=r1\n" in last and "Critical: " in last
     assert len(site.run("status").stdout.splitlines()) <= 24
 
 
