@@ -91,9 +91,10 @@ async def test_a_rack_of_hot_nodes_is_at_most_three_messages_and_one_screen(site
     await site.wait_for("incident.opened", 481, timeout=60)
     await all_delivered(site)
     assert len(slack.messages) <= 3
-    # On a slow machine the outbreak is posted before all 20 have joined it, and the last message is an update.
-    last = slack.messages[-1].text
-    assert ": gpu-too-hot on 20 of 20 nodes with rack=r1\n" in last and "Critical: " in last
+    # On a slow machine some nodes turn critical after the outbreak is posted, and the last message is an update.
+    title, _, body = slack.messages[-1].text.partition("\n")
+    assert title in [f"🔴 {lead}: gpu-too-hot on 20 of 20 nodes with rack=r1" for lead in ("Critical", "Update")]
+    assert "Critical: " in body
     assert len(site.run("status").stdout.splitlines()) <= 24
 
 
