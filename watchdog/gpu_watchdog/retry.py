@@ -3,9 +3,7 @@
 import asyncio
 import random
 
-import structlog
-
-log = structlog.get_logger()
+from gpu_watchdog.logs import log
 
 
 class Retry:

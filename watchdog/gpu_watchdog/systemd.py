@@ -5,9 +5,7 @@ import socket
 import time
 from collections.abc import Iterable
 
-import structlog
-
-log = structlog.get_logger()
+from gpu_watchdog.logs import log
 
 _STUCK_SECONDS = 60.0
 """As `WatchdogSec` in the units."""

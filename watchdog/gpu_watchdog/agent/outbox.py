@@ -2,12 +2,9 @@
 
 from collections import OrderedDict
 
-import structlog
-
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import MAX_EVENT_BYTES, Event, Priority
 from gpu_watchdog.model.events.catalog import typed
-
-log = structlog.get_logger()
 
 MAX_EVENTS = 10_000
 MAX_BYTES = 16 * 1024 * 1024

@@ -11,12 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
-import structlog
 from pydantic import AwareDatetime, BaseModel, ValidationError
 
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.lifecycle import Work
-
-log = structlog.get_logger()
 
 
 class _Stored(BaseModel):

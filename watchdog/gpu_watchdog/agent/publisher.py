@@ -5,17 +5,14 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from gpu_watchdog.agent.store import Store
 from gpu_watchdog.bus.port import Bus, BusError, DeniedError, TooLargeError, publish
 from gpu_watchdog.config.agent import AgentSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import sender_of
 from gpu_watchdog.model.records import Heartbeat, Report
 from gpu_watchdog.model.subjects import escape
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 _LONGEST_RETRY = 5.0
 

@@ -3,20 +3,17 @@
 import time
 from collections.abc import Iterable
 
-import structlog
-
 from gpu_watchdog.agent.diff import NodeDiff
 from gpu_watchdog.agent.publisher import Publisher
 from gpu_watchdog.agent.report import Reporter
 from gpu_watchdog.agent.store import Store
 from gpu_watchdog.config.agent import AgentSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.events.lifecycle import OutboxOverflowed
 from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.snapshot import Snapshot
-
-log = structlog.get_logger()
 
 _WARNINGS = ("driver.unavailable", "log.unreadable", "maintenance.overdue")
 

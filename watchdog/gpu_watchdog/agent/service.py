@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from gpu_watchdog.agent.gpu_operator import GpuOperator
 from gpu_watchdog.agent.log_watch import LogWatch
 from gpu_watchdog.agent.pause import Pause
@@ -22,14 +20,13 @@ from gpu_watchdog.agent.tasks.reboot import Reboot, SimulatedReboot
 from gpu_watchdog.agent.tasks.selftest import Selftest
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.lifecycle import AgentStopped
 from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.snapshot import ComponentReading
 from gpu_watchdog.probes.components import ComponentProbe
 from gpu_watchdog.probes.host import HostProbe, read_boot_id
 from gpu_watchdog.probes.port import Probe
-
-log = structlog.get_logger()
 
 _STALLED = 30.0
 _LAST_FLUSH = 2.0

@@ -11,17 +11,15 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
-import structlog
 from pydantic import BaseModel, Field, ValidationError
 
 from gpu_watchdog.agent.log_merger import LogState
 from gpu_watchdog.agent.outbox import Outbox
 from gpu_watchdog.config.problems import ConfigError
+from gpu_watchdog.logs import log
 from gpu_watchdog.probes.kernel_log.source import Cursor
 from gpu_watchdog.signals.state import DiffState
 from gpu_watchdog.sqlite_files import is_damage, is_full, set_aside
-
-log = structlog.get_logger()
 
 FORMAT = 1
 _SCHEMA = f"""

@@ -15,7 +15,6 @@ from typing import Any
 
 import nats.errors
 import nkeys
-import structlog
 from nats.aio.msg import Msg
 
 from gpu_watchdog.bus.connection import TIMEOUT, Connection, deadline
@@ -23,9 +22,8 @@ from gpu_watchdog.bus.permissions import AUTHENTICATOR, CALLOUT, JOINED, joined_
 from gpu_watchdog.bus.port import BusError
 from gpu_watchdog.config.bus import BusSettings
 from gpu_watchdog.config.engine import AuthenticatorSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 _AT_ONCE = 16
 _MOST_WAITING = 2000

@@ -13,18 +13,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
-import structlog
-
 from gpu_watchdog.bus.port import BusError, DamagedError, NewerFormatError, Record
 from gpu_watchdog.bus.sqlite import SqliteBus, check_format, check_integrity, create_tables, insert, why
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.events.storage import StorageDamaged, StorageFailed, StorageRecovered
 from gpu_watchdog.model.subjects import subject_for
 from gpu_watchdog.sqlite_files import error_code, is_damage, is_full, set_aside
-
-log = structlog.get_logger()
 
 _TAIL_BYTES = 32 * 1024 * 1024
 """How much of the log is taken into memory, for what the engine has yet to read: two full outboxes."""

@@ -13,7 +13,6 @@ from datetime import datetime
 from typing import Any, get_args
 
 import nats.errors
-import structlog
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.js.errors import APIError, NotFoundError
@@ -26,10 +25,9 @@ from gpu_watchdog.bus.port import Batch, Bucket, Entry, LogInfo, Record
 from gpu_watchdog.bus.pulls import Pulls
 from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.config.bus import BusSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import MAX_EVENT_BYTES
 from gpu_watchdog.model.subjects import escape
-
-log = structlog.get_logger()
 
 KEPT_PER_SUBJECT = 20_000
 """Two full outboxes."""

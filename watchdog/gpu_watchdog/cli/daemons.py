@@ -6,19 +6,16 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Protocol
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError, open_bus
 from gpu_watchdog.cli.options import Config
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings, load_settings
+from gpu_watchdog.logs import log
 from gpu_watchdog.systemd import Supervisor
 
 if TYPE_CHECKING:
     from gpu_watchdog.bus.failsafe import FailsafeBus
     from gpu_watchdog.rules.watch import RuleWatch
-
-log = structlog.get_logger()
 
 
 class Service(Protocol):

@@ -7,17 +7,13 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Annotated, Any
 
-import structlog
 import typer
 
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.cli.options import Config, on_bus
 from gpu_watchdog.config.servers import WebSettings, parse_address
 from gpu_watchdog.config.settings import load_settings
-from gpu_watchdog.logs import configure_logging
-
-log = structlog.get_logger()
-
+from gpu_watchdog.logs import configure_logging, log
 
 ListenOption = Annotated[
     str | None, typer.Option("--listen", metavar="HOST:PORT", help="Where to serve the page, in place of web.listen.")

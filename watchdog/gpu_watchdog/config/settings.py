@@ -2,12 +2,13 @@
 
 import json
 import os
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import Field, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.config.bus import BusSettings
@@ -37,29 +38,13 @@ class Settings(Section):
     metrics: MetricsSettings = MetricsSettings()
 
 
-class _Environment(BaseSettings):
-    """The sections as loose mappings: the environment is validated after it is merged with the file."""
-
-    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_nested_delimiter="__", env_ignore_empty=True)
-
-    state_dir: str | None = None
-    bus: dict[str, Any] | None = None
-    agent: dict[str, Any] | None = None
-    engine: dict[str, Any] | None = None
-    web: dict[str, Any] | None = None
-    metrics: dict[str, Any] | None = None
-
-
 def load_settings(path: Path | None) -> Settings:
     document = Document(path) if path else None
     given = {} if document is None or document.data is None else document.data
     if not isinstance(given, dict):
         raise ConfigError(f"{path}:1: the file must be a mapping of keys to values")
     try:
-        overrides = EnvSettingsSource(_Environment)()
-        return Settings.model_validate(_merged(given, overrides))
-    except SettingsError as error:
-        raise ConfigError(f"environment: {error}") from None
+        return Settings.model_validate(reduce(_merged, _overrides(), given))
     except ValidationError as error:
         problems = map(explain, error.errors())
         raise ConfigError(*(f"{_origin(place, document)}: {problem}" for place, problem in problems)) from None
@@ -74,6 +59,14 @@ def settings_for_url(url: str) -> Settings:
     except ValidationError as error:
         raise ConfigError(f"the bus's URL: {explain(error.errors()[0])[1]}") from None
     return settings.model_copy(update={"bus": settings.bus.model_copy(update={"url": urls, **dict.fromkeys(login)})})
+
+
+def _overrides() -> Iterator[Any]:
+    """`GPU_WATCHDOG_BUS__URL=x` is `{bus: {url: x}}`. A whole section comes before its keys."""
+    for name, value in sorted((name.upper(), value) for name, value in os.environ.items()):
+        keys = name.removeprefix(ENV_PREFIX).lower().split("__")
+        if value and name.startswith(ENV_PREFIX) and keys[0] in Settings.model_fields:
+            yield reduce(lambda inner, key: {key: inner}, reversed(keys), cast(Any, value))
 
 
 def _merged(base: Any, override: Any) -> Any:

@@ -6,8 +6,6 @@ import hmac
 import time
 from collections import Counter
 
-import structlog
-
 from gpu_watchdog.bus.callout import Callout, RefusedError
 from gpu_watchdog.bus.connection import TIMEOUT
 from gpu_watchdog.bus.node_login import AUDIENCE, KEY, USER, voucher
@@ -17,12 +15,11 @@ from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.schedulers import NodeNames
 from gpu_watchdog.config.section import read_text
 from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.schedulers import kubernetes
 from gpu_watchdog.store.members import Aliases, Member, is_taken, read_member, write_member
-
-log = structlog.get_logger()
 
 _SHORTEST_SECRET = 16
 # A refused node tries again every few seconds, so each refusal is logged once in this time, and only so many.

@@ -11,8 +11,6 @@ from contextlib import aclosing, suppress
 from itertools import islice
 from typing import Any
 
-import structlog
-
 from gpu_watchdog.bus.port import Batch, Bus, BusError, TooLargeError, publish
 from gpu_watchdog.engine.core.inputs import Input, Noticed, Published, Tick
 from gpu_watchdog.engine.core.limits import RATE
@@ -21,6 +19,7 @@ from gpu_watchdog.engine.leadership import ACT_FOR, RENEW_AFTER, BusClock
 from gpu_watchdog.engine.rate_limit import RateLimit
 from gpu_watchdog.engine.worker_channel import Inbox, WorkerChannel
 from gpu_watchdog.engine.workers.quota import Quota
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.events.decisions import NodeFlooding
@@ -28,8 +27,6 @@ from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.store.history import event_in
 from gpu_watchdog.store.state_store import StateStore
-
-log = structlog.get_logger()
 
 Work = Coroutine[Any, Any, None]
 

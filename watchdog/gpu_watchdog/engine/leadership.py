@@ -9,12 +9,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError, ConflictError
+from gpu_watchdog.logs import log
 from gpu_watchdog.store.state_store import HEAD, StateStore, parse_head
-
-log = structlog.get_logger()
 
 RENEW_AFTER = 0.2
 ACT_FOR = 0.9

@@ -8,8 +8,6 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
@@ -27,12 +25,11 @@ from gpu_watchdog.engine.workers.node_requests import NodeRequests
 from gpu_watchdog.engine.workers.notifier import Notifier
 from gpu_watchdog.engine.workers.owners import find_owners
 from gpu_watchdog.engine.workers.scheduler import SchedulerWorker
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import Receiver
 from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.retry import Retry
 from gpu_watchdog.rules.loading import rules_in_force
-
-log = structlog.get_logger()
 
 
 class Engine:

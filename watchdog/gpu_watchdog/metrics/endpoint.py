@@ -6,14 +6,12 @@ from contextlib import asynccontextmanager
 from typing import Any
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-import structlog
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, make_wsgi_app, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from gpu_watchdog.config.servers import Address
-
-log = structlog.get_logger()
+from gpu_watchdog.logs import log
 
 # A daemon whose loop is stuck must fail its scrape, not answer with the last good figures.
 _TIMEOUT = 5.0

@@ -13,17 +13,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import structlog
-
 from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.snapshot import Component
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.probes.bmc_listing import SCRIPT, parse
 from gpu_watchdog.probes.sysfs import list_folder, read_text
 from gpu_watchdog.process import Finished, ProcessError, in_background, run_process
 from gpu_watchdog.signals.sensors import BmcSensor
-
-log = structlog.get_logger()
 
 TIMEOUT = 120.0
 REFRESH, REFRESH_SOON = 60, 5

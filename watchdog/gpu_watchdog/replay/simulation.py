@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import structlog
-
 from gpu_watchdog.config.engine import OWNER, EngineSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.receivers import OwnerSettings, ReceiverSettings
@@ -27,6 +25,7 @@ from gpu_watchdog.engine.core.inputs import (
 )
 from gpu_watchdog.engine.core.scheduler_calls import next_task
 from gpu_watchdog.engine.core.step import Core
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import Notification
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import CATALOG, typed
@@ -40,8 +39,6 @@ from gpu_watchdog.model.state import SILENT, State, Step
 from gpu_watchdog.rules.loading import enabled, written_rules
 from gpu_watchdog.rules.rule import Rule
 from gpu_watchdog.store.hardware import known_hardware
-
-log = structlog.get_logger()
 
 ANY_RECEIVER = "(any)"
 """Where a bare `notify` goes if no receiver is configured."""

@@ -3,14 +3,11 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError, Entry
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.wire import BadEventError, decode
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 
 def event_in(entry: Entry) -> Event | None:

@@ -7,16 +7,14 @@ import asyncio
 from typing import Generic, NamedTuple, TypeVar
 
 import msgspec
-import structlog
 from pydantic import BaseModel
 
 from gpu_watchdog.bus.port import Bucket, Bus, Record
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.records import Report
 from gpu_watchdog.model.subjects import escape, unescape
 from gpu_watchdog.model.tolerant import read_tolerantly
-
-log = structlog.get_logger()
 
 FORMAT = 1
 _BETWEEN_YIELDS = 500

@@ -7,16 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-import structlog
 from pydantic_core import to_json
 
 from gpu_watchdog.bus.port import Bus, BusError, LogInfo
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.fleet.rows import Row
+from gpu_watchdog.logs import log
 from gpu_watchdog.web.details import Details, Timeline
 from gpu_watchdog.web.picture import Picture
-
-log = structlog.get_logger()
 
 SHORTEST_REST = 1.0
 # A viewer waits this long for a newer reading, unless the last is from before a period with no viewers.

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from ipaddress import ip_address
 from pathlib import Path
 
-import structlog
 import uvicorn
 from pydantic_core import to_json
 from starlette.applications import Starlette
@@ -24,10 +23,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.servers import WebSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.web.cache import Cache
 from gpu_watchdog.web.reports import Reports, parse_period
-
-log = structlog.get_logger()
 
 STATIC = Path(__file__).with_name("static")
 _MOST_CONNECTIONS = 1000

@@ -7,22 +7,19 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import structlog
-
 from gpu_watchdog.agent import reset_lock
 from gpu_watchdog.agent.poller import Poller
 from gpu_watchdog.agent.store import Begun
 from gpu_watchdog.agent.tasks.idle import Idle
 from gpu_watchdog.agent.tasks.remedy import Remedy, with_grace
 from gpu_watchdog.config.agent import AgentSettings
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.records import Task
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.probes.driver_files import find_smi
 from gpu_watchdog.probes.port import SimulatedProbe
 from gpu_watchdog.process import ProcessError, in_background, run_process
 from gpu_watchdog.signals.resets import note_reset
-
-log = structlog.get_logger()
 
 RESTORE_EVERY = 60.0
 WAIT_FOR_COMMANDS = 60.0

@@ -12,7 +12,6 @@ from contextlib import AsyncExitStack, suppress
 from itertools import islice
 
 import msgspec
-import structlog
 
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.concurrent_calls import call_for_each
@@ -25,14 +24,13 @@ from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.engine.workers.disagreements import Disagreements, Finding
 from gpu_watchdog.engine.workers.labels import LabelWatch, in_parts
 from gpu_watchdog.engine.workers.roster import RosterWatch
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError, Allocations
 from gpu_watchdog.model.allocations import FORMAT, Allocation, Survey
 from gpu_watchdog.model.subjects import FLEET, escape
 from gpu_watchdog.model.text import one_line
 from gpu_watchdog.retry import Retry
 from gpu_watchdog.store.views import SURVEY, read_drivers, read_scheduler
-
-log = structlog.get_logger()
 
 PAUSE = 2.0
 GOOD_FOR = 15.0

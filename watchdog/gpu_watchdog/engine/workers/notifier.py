@@ -5,8 +5,6 @@ import time
 from collections import defaultdict, deque
 from contextlib import suppress
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.engine import OWNER
 from gpu_watchdog.config.receivers import CANNOT_RESOLVE, HOW_TO_RESOLVE, ReceiverSettings
@@ -17,10 +15,9 @@ from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.engine.workers.cards import with_cards
 from gpu_watchdog.engine.workers.owners import with_pod_names
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError, Notification, Receiver
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 SHORTEST_GAP = 1.0
 _GAP_PER_NOTICE = 0.25

@@ -5,14 +5,13 @@ from collections import defaultdict
 from contextlib import suppress
 from itertools import islice
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError
 from gpu_watchdog.config.engine import OWNER, EngineSettings
 from gpu_watchdog.engine.core import requeues
 from gpu_watchdog.engine.core.inputs import OwnersFound
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError, Job, Notification, Scheduler
 from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.cards import NodeCards
@@ -20,8 +19,6 @@ from gpu_watchdog.model.snapshot import Owner
 from gpu_watchdog.retry import Retry
 from gpu_watchdog.schedulers.placement import holders
 from gpu_watchdog.store.records import read_record
-
-log = structlog.get_logger()
 
 _NODES_TO_NAME = 20
 _NAMING_SECONDS = 1.0

@@ -11,14 +11,11 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-import structlog
-
 from gpu_watchdog.bus.port import Bus, BusError, Entry
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.model.subjects import escape, unescape
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 KEPT_BYTES = 64 * 1024 * 1024
 """An agent's full outbox counts as 26 MiB at most."""

@@ -4,18 +4,15 @@ import asyncio
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-import structlog
-
 from gpu_watchdog.config.schedulers import NodeNames
 from gpu_watchdog.engine.core.inputs import Done, Draining, Failed, Surveyed, Task
 from gpu_watchdog.engine.core.scheduler_calls import is_suspect, next_task, without_record
 from gpu_watchdog.engine.core.world import SURVEYED, World
 from gpu_watchdog.engine.worker_channel import WorkerChannel
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError, CordonOwner, Scheduler, UnknownNodeError
 from gpu_watchdog.model.text import listing
 from gpu_watchdog.retry import Retry
-
-log = structlog.get_logger()
 
 CALLS_AT_ONCE = 16
 _DRAIN_POLL = 2.0

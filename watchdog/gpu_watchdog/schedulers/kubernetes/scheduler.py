@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-import structlog
 from lightkube import ApiError
 from lightkube.models.core_v1 import EventSource, ObjectReference
 from lightkube.models.meta_v1 import ObjectMeta
 from lightkube.resources.core_v1 import Event, Node
 
+from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import ActionError, CordonOwner, Diagnosis, DrainScope, Job, UnknownNodeError
 from gpu_watchdog.model.remedies import GpuWork
 from gpu_watchdog.model.snapshot import Owner
@@ -22,8 +22,6 @@ from gpu_watchdog.schedulers.kubernetes.deferred_writes import DeferredWrites
 from gpu_watchdog.schedulers.kubernetes.marks import OPERANDS, Marks, Patch
 from gpu_watchdog.schedulers.kubernetes.pods import Workload, evict, jobs_of, pods_on
 from gpu_watchdog.schedulers.kubernetes.rights import check_rights
-
-log = structlog.get_logger()
 
 PAGE = 500
 MAX_CONFLICTS = 5
