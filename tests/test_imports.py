@@ -29,7 +29,7 @@ def test_an_agent_that_shares_the_engines_settings_loads_none_of_their_clients()
     given = {kind: {"kind": kind, "webhook_url" if kind == "slack" else "url": url} for kind in WITH_CLIENTS}
     given["pagerduty"] = {"kind": "pagerduty", "routing_key": "key", "api_url": url}
     script = (
-        "import gpu_watchdog.cli.main, gpu_watchdog.agent.service\nfrom gpu_watchdog.config.settings import Settings\n"
+        "import gpu_watchdog.cli.app, gpu_watchdog.agent.service\nfrom gpu_watchdog.config.settings import Settings\n"
     )
     assert not any(".receivers.slack" in name or ".schedulers.slurm" in name for name in imported_by(script))
     for kind in schedulers.KINDS:
@@ -39,3 +39,9 @@ def test_an_agent_that_shares_the_engines_settings_loads_none_of_their_clients()
 
 def test_watching_its_node_costs_an_agent_no_client():
     assert not CLIENTS & imported_by("import gpu_watchdog.agent.service, gpu_watchdog.probes.kubernetes.node_watch")
+
+
+@pytest.mark.parametrize("command", ["status", "explain", "gpus"])
+def test_a_question_loads_neither_the_logger_nor_the_rule_language(command):
+    loaded = imported_by(f"import gpu_watchdog.cli.app, gpu_watchdog.cli.{command}, gpu_watchdog.bus.jetstream")
+    assert not {"structlog", "rich", "jinja2", "cel_expr_python", *CLIENTS} & loaded

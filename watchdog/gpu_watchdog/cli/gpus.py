@@ -86,7 +86,6 @@ def gpus(
         print_rows(totals.by_process(rows, wanted.users), output, totals.PROCESS_FIELDS, _PROCESS_COLUMNS, empty)
     for remark in filter(None, (inventory.misspelt(wanted.nodes), inventory.caveat(source))):
         _remark(remark)
-    gc.freeze()
 
 
 def read_filters(

@@ -19,10 +19,10 @@ def rejoin(nodes: Nodes, config: Config = None) -> None:
         for name in names:
             old, revision = await read_member(bus, name)
             freed = Member(revoked_sha256=(old.key_sha256 or old.revoked_sha256) if old else None)
-            try:
-                await write_member(bus, name, freed, revision)
-            except DeniedError as error:
-                raise DeniedError(f"{error}; this needs the operator, on a server from `nats-config --join`") from None
+            await write_member(bus, name, freed, revision)
             print(one_line(f"{name}: the next machine that has the join secret gets this name"))
 
-    on_bus(config, free)
+    try:
+        on_bus(config, free)
+    except DeniedError as error:
+        raise DeniedError(f"{error}; this needs the operator, on a server from `nats-config --join`") from None

@@ -3,7 +3,7 @@
 import socket
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
@@ -107,6 +107,8 @@ class JoinSettings(Section):
 
 
 class AgentSettings(Section):
+    switches = {"gpu_operator": "{}"}
+
     node: Annotated[NodeName, AfterValidator(_one_node)] = Field(default_factory=socket.gethostname)
     labels: dict[Short, Short] = Field(default_factory=dict, max_length=64)
     interval: PositiveDuration = 1.0
@@ -122,14 +124,6 @@ class AgentSettings(Section):
     remedies: Remedies = Field(default_factory=Remedies)
     gpu_operator: GpuOperatorSettings | None = None
     join: JoinSettings | None = None
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _operator_not_left_blank(cls, given: Any, validate: Any) -> Any:
-        """A bare `gpu_operator:` reads as if it were on."""
-        if isinstance(given, dict) and given.get("gpu_operator", True) is None:
-            raise mistake('"gpu_operator" has no value; to turn it on, write gpu_operator: {}', "gpu_operator")
-        return validate(given)
 
     def thresholds(self, sku: str | None, sensor: Sensor) -> Thresholds | None:
         key = _closest(self.temperatures, sku or "")

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, model_validator
 
@@ -59,6 +59,8 @@ class AuthenticatorSettings(Section):
 
 
 class EngineSettings(Section):
+    switches = {"remediation": "{}"}
+
     rules: OneOrMore[Path] | None = None
     extra_rules: OneOrMore[Annotated[Path, BeforeValidator(_not_empty)]] = Field(default_factory=list)
     watch_rules: bool = False
@@ -75,13 +77,6 @@ class EngineSettings(Section):
     silent_after: PositiveDuration = 60.0
     forget_after: PositiveDuration = 7 * 86_400.0
     lease: PositiveDuration = 10.0
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _remediation_is_not_blank(cls, given: Any, validate: Any) -> Any:
-        if isinstance(given, dict) and given.get("remediation", True) is None:
-            raise mistake('"remediation" has no value; remove it, or for the defaults write {}', "remediation")
-        return validate(given)
 
     @model_validator(mode="after")
     def _owner_is_reserved(self) -> Self:

@@ -67,19 +67,12 @@ class RebootSettings(Section):
 
 
 class Remedies(Section):
+    switches = {"reset_gpu": "{}", "reboot": "{argv: [systemctl, reboot]}"}
+
     reset_gpu: ResetSettings | None = None
     reboot: RebootSettings | None = None
     run: OneOrMore[Annotated[str, Field(max_length=253)]] | None = Field(None, max_length=64)
     """Which of the engine's commands may be used on this node. By default all, if it allows a reboot."""
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _nothing_left_blank(cls, given: Any, validate: Any) -> Any:
-        """A bare `reset_gpu:` reads as if it allowed the step."""
-        for key, example in (("reset_gpu", "{}"), ("reboot", "{argv: [systemctl, reboot]}")):
-            if isinstance(given, dict) and given.get(key, True) is None:
-                raise mistake(f'"{key}" has no value; to allow it, write {key}: {example}', key)
-        return validate(given)
 
     @property
     def allowed(self) -> list[str]:

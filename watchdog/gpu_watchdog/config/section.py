@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, GetJsonSchemaHandler, SecretStr, model_validator
+from pydantic import BeforeValidator, ConfigDict, GetJsonSchemaHandler, SecretStr, model_validator
 from pydantic_core import PydanticCustomError, PydanticKnownError, core_schema
 
 from gpu_watchdog.config.problems import ConfigError, unknown
+from gpu_watchdog.model.base import Model
 
 MAX_FILE_BYTES = 256 * 1024
 T = TypeVar("T")
@@ -26,8 +27,10 @@ def mistake(problem: str, *at: str | int) -> PydanticCustomError:
     return PydanticCustomError("mistake", "{problem}", {"problem": problem, "at": at})
 
 
-class Section(BaseModel):
+class Section(Model):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True)
+    switches: ClassVar[dict[str, str]] = {}
+    """The keys that turn something on, each with an example. One left blank reads as if it were on, and is refused."""
 
     @model_validator(mode="before")
     @classmethod
@@ -38,6 +41,10 @@ class Section(BaseModel):
         for key in given:
             if key not in keys:
                 raise mistake(unknown("key", key, keys), key)
+            if given[key] is None and key in cls.switches:
+                raise mistake(
+                    f'"{key}" has no value; remove it, or to turn it on write {key}: {cls.switches[key]}', key
+                )
         # A key with nothing after it, such as a section whose lines are all commented out, counts as unset.
         return {key: value for key, value in given.items() if value is not None}
 

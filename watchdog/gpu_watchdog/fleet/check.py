@@ -5,8 +5,6 @@ import math
 import time
 from collections.abc import Sequence
 
-from pydantic import BaseModel
-
 from gpu_watchdog.agent.diff import NodeDiff
 from gpu_watchdog.agent.log_merger import LogMerger
 from gpu_watchdog.agent.report import Reporter
@@ -20,6 +18,7 @@ from gpu_watchdog.engine.core.step import Core
 from gpu_watchdog.fleet.agent_history import read_history
 from gpu_watchdog.fleet.health import Health, Level, judge, level_of_condition, level_of_match
 from gpu_watchdog.fleet.slow_gpus import confirm_slow_gpus
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import Event, EventData
 from gpu_watchdog.model.events.catalog import describe, typed
 from gpu_watchdog.model.records import Report
@@ -36,7 +35,7 @@ from gpu_watchdog.signals.ports import NO_ANSWER
 _LOG_SECONDS = 5.0
 
 
-class Finding(BaseModel):
+class Finding(Model):
     status: Level
     message: str
     rule: str | None = None

@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
-from pydantic import BaseModel
-
 from gpu_watchdog.fleet.health import Health
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.snapshot import ComponentReading
 from gpu_watchdog.model.text import listing, one_line
 
@@ -16,7 +15,7 @@ _LONGEST = 200
 _ROOM_FOR_FAULTS, _ROOM = 200, 40
 
 
-class ComponentView(BaseModel):
+class ComponentView(Model):
     kind: str
     name: str
     pci: str | None

@@ -5,8 +5,6 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from typing import Any
 
-from pydantic import BaseModel
-
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.problems import ConfigError, unknown_node
 from gpu_watchdog.engine.core.nodes import FORGOTTEN
@@ -24,6 +22,7 @@ from gpu_watchdog.fleet.faults import FaultView, OutbreakView, Views, on_node, r
 from gpu_watchdog.fleet.guards import guards_on, release_conditions
 from gpu_watchdog.fleet.health import Health, Level, is_read, judge
 from gpu_watchdog.fleet.remedies import RemedyView, is_being_reset
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.events.base import SEVERITIES, Event, Severity
 from gpu_watchdog.model.events.catalog import describe, typed
@@ -53,7 +52,7 @@ _VERBS = {
 }
 
 
-class Told(BaseModel):
+class Told(Model):
     receiver: str
     to: str | None
     status: str
@@ -64,7 +63,7 @@ class Told(BaseModel):
     """It is a page that is not sent while the fault is mended."""
 
 
-class MatchDetails(BaseModel):
+class MatchDetails(Model):
     """A rule's match on the node. `incident` is None while `for` or `count` holds it back."""
 
     incident: str | None
@@ -82,7 +81,7 @@ class MatchDetails(BaseModel):
     next_step: str | None
 
 
-class Explanation(BaseModel):
+class Explanation(Model):
     node: str
     state: str
     health: Level

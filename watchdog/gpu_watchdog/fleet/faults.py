@@ -3,8 +3,6 @@
 from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 
-from pydantic import BaseModel
-
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.engine.core.fault_text import Summary, step_for_outbreak
@@ -13,6 +11,7 @@ from gpu_watchdog.engine.core.status_text import FOREIGN, OUTAGE, is_moot
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.fleet.remedies import RemedyView, readers_world, view_remedy
 from gpu_watchdog.model.allocations import Allocation
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import SEVERITIES, Severity
 from gpu_watchdog.model.faults import Fault, is_outbreak, scope_of, waves
 from gpu_watchdog.model.state import State
@@ -23,7 +22,7 @@ _READS_AT_ONCE = 32
 _UNTRIED = ("would cordon", "waiting for budget", "running a command", "would run a command", OUTAGE)
 
 
-class FaultView(BaseModel):
+class FaultView(Model):
     id: str
     node: str
     kind: str
@@ -49,7 +48,7 @@ class FaultView(BaseModel):
         return self.remedy is not None and self.remedy.needs_person
 
 
-class OutbreakView(BaseModel):
+class OutbreakView(Model):
     id: str
     kind: str
     scope: str

@@ -4,13 +4,12 @@ import json
 from collections import Counter
 from datetime import UTC, datetime
 
-from pydantic import BaseModel
-
 from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.config.remediation import RemediationSettings
 from gpu_watchdog.engine.core import remedy_limits, remedy_text, rungs
 from gpu_watchdog.engine.core.fault_text import Summary
 from gpu_watchdog.engine.core.world import World
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.remedies import Attempt, allows
 from gpu_watchdog.model.snapshot import Gpu
 from gpu_watchdog.model.state import Ladder, LadderStage, NodeState, State
@@ -20,7 +19,7 @@ _SUBJECTS = {"idle": "the node's agent", "selftest": "the self-test", "reset_gpu
 _SUBJECTS |= {"reboot": "the node's agent", "run": "the command"}
 
 
-class AttemptView(BaseModel):
+class AttemptView(Model):
     step: str
     gpus: list[Gpu]
     began: datetime
@@ -29,7 +28,7 @@ class AttemptView(BaseModel):
     summary: str
 
 
-class RemedyView(BaseModel):
+class RemedyView(Model):
     stage: LadderStage | None = None
     """None if the node has no ladder. `summary` then says why."""
     state: str

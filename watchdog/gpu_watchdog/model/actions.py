@@ -9,16 +9,17 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, Protocol, Self
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, Field
 
 from gpu_watchdog.model.allocations import Allocation
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import Blame, Severity
 from gpu_watchdog.model.remedies import GpuWork
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 from gpu_watchdog.model.text import one_line
 
 
-class Outbreak(BaseModel):
+class Outbreak(Model):
     """Many nodes that have the same kind of fault at once."""
 
     kind: str
@@ -27,7 +28,7 @@ class Outbreak(BaseModel):
     over: int = Field(0, description="How many more had it, and no longer do")
 
 
-class Notification(BaseModel):
+class Notification(Model):
     """What a receiver is given to send. All text in it is from outside, and is the receiver's to escape.
 
     It is about one incident. For a receiver that takes whole faults, that is the fault's cause, with the severity, next

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import get_args
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import SEVERITIES, Blame, Need, Role, Severity
 from gpu_watchdog.model.labels import has, pairs_of
 from gpu_watchdog.model.remedies import Attempt
@@ -30,7 +31,7 @@ _ROLES, _NEEDS = get_args(Role), get_args(Need)
 _EFFECTS = ("effect", "aftermath")
 
 
-class Symptom(BaseModel):
+class Symptom(Model):
     incident: str
     rule: str
     severity: Severity
@@ -76,7 +77,7 @@ class Symptom(BaseModel):
         return not self.is_failure, self.one_off, _ROLES.index(self.role), self.began
 
 
-class Hardware(BaseModel):
+class Hardware(Model):
     """The node as it was when its fault began."""
 
     gpus: int
@@ -84,7 +85,7 @@ class Hardware(BaseModel):
     driver: str | None = None
 
 
-class Fault(BaseModel):
+class Fault(Model):
     id: str
     node: str
     labels: dict[str, str] = {}
@@ -216,7 +217,7 @@ def scope_of(faults: Iterable[Fault], fleet: Iterable[Mapping[str, str]]) -> str
     return f"{counts[pair]:,} of {max(sizes[pair], counts[pair]):,} nodes with {name}={value}{others}"
 
 
-class FaultRecord(BaseModel):
+class FaultRecord(Model):
     """What `report` needs of a fault. For a failure, the times are those of the symptoms that made it one."""
 
     id: str

@@ -2,13 +2,14 @@
 
 from typing import Self
 
-from pydantic import AwareDatetime, BaseModel, Field
+from pydantic import AwareDatetime, Field
 
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import OpenCondition
 from gpu_watchdog.model.snapshot import ComponentReading, CudaView, GpuReading, Sensor
 
 
-class Report(BaseModel):
+class Report(Model):
     """A node's latest readings, in the `reports` bucket. Lost GPUs stay listed, with `lost` set."""
 
     format: int = 1
@@ -24,7 +25,7 @@ class Report(BaseModel):
     components: list[ComponentReading] = []
 
 
-class Heartbeat(BaseModel):
+class Heartbeat(Model):
     """In the `heartbeats` bucket."""
 
     format: int = 1
@@ -39,7 +40,7 @@ class Heartbeat(BaseModel):
         return age > 3 * self.interval + 1
 
 
-class Task(BaseModel):
+class Task(Model):
     kind: str
     name: str
     gpus: list[str] = Field([], description="The UUIDs of the GPUs that it is about. If none, it is about them all")
@@ -47,7 +48,7 @@ class Task(BaseModel):
     expires: float | None = Field(None, description="A remedy does not start after this Unix time")
 
 
-class Excuse(BaseModel):
+class Excuse(Model):
     """Why the engine no longer keeps a node out for a fault that a single poll would still find."""
 
     reason: str
@@ -55,7 +56,7 @@ class Excuse(BaseModel):
     boot: str | None = Field(None, description="It holds only for this boot")
 
 
-class Requests(BaseModel):
+class Requests(Model):
     """What the engine asks of a node, in the `requests` bucket. It carries names, never commands."""
 
     format: int = 1

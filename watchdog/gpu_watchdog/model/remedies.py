@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.snapshot import Gpu, Owner
 
 Remedy = Literal["reset_gpu", "reboot", "none"]
@@ -20,7 +21,7 @@ def allows(allowed: list[str], step: str) -> bool:
     return step in allowed or (step.startswith("run ") and ANY_COMMAND in allowed)
 
 
-class Attempt(BaseModel):
+class Attempt(Model):
     """One rung of the ladder."""
 
     step: str = Field(description="`reset_gpu`, `reboot`, or `run` and a command's name")
@@ -47,7 +48,7 @@ def step_in_words(step: str, gpus: list[Gpu]) -> str:
     return "reboot the node" if step == "reboot" else step
 
 
-class Request(BaseModel):
+class Request(Model):
     """What a person gave to `remediate`."""
 
     by: str
@@ -55,7 +56,7 @@ class Request(BaseModel):
     gpus: list[Gpu] = []
 
 
-class GpuWork(BaseModel, frozen=True):
+class GpuWork(Model, frozen=True):
     """What is known of the jobs on the GPUs that are to be reset."""
 
     indices: tuple[int, ...] = Field((), description="The GPUs, in the driver's order")

@@ -2,7 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
+
+from gpu_watchdog.model.base import Model
 
 FABRIC_JOINING = ("not_started", "in_progress")
 Sensor = Literal["core", "memory"]
@@ -30,19 +32,19 @@ RecoveryAction = Literal[
 DriverReason = Literal["hung", "mismatch", "not_loaded", "no_permission", "not_ready", "failed"]
 
 
-class CudaDevice(BaseModel):
+class CudaDevice(Model):
     pci: str
     memory_bytes: int
 
 
-class CudaView(BaseModel):
+class CudaView(Model):
     """With neither field set, the node has no CUDA library, and nothing is known."""
 
     devices: list[CudaDevice] | None = Field(None, description="In the order of CUDA's own numbers")
     error: str | None = Field(None, description="Why CUDA does not start")
 
 
-class Gpu(BaseModel):
+class Gpu(Model):
     """Which device. `pci` names the slot and `uuid` the card in it; `index` is for people and may shift."""
 
     uuid: str | None = None
@@ -58,7 +60,7 @@ class Gpu(BaseModel):
         return f"{name} ({details})" if details else name
 
 
-class Component(BaseModel):
+class Component(Model):
     """A part of a node other than a GPU, such as a network port or a fan."""
 
     kind: str
@@ -74,7 +76,7 @@ class Component(BaseModel):
         return f"{self.kind} {self.pci}{''.join(self.name.partition('/')[1:])}" if self.pci else self.label()
 
 
-class ComponentReading(BaseModel):
+class ComponentReading(Model):
     """What every component has. Its signal's module adds the rest in a subclass."""
 
     component: Component
@@ -83,7 +85,7 @@ class ComponentReading(BaseModel):
     watched: bool = Field(True, description="False for one that raises nothing, such as a port with no cable")
 
 
-class Owner(BaseModel):
+class Owner(Model):
     """A process on a GPU, and whose it is."""
 
     pid: int
@@ -94,7 +96,7 @@ class Owner(BaseModel):
     graphics: bool | None = Field(None, description="True if it only draws, and has no compute context")
 
 
-class Temperature(BaseModel):
+class Temperature(Model):
     """One sensor and the device's own limits for it, all in absolute degrees Celsius."""
 
     celsius: float
@@ -103,7 +105,7 @@ class Temperature(BaseModel):
     shutdown: float | None = None
 
 
-class EccCounts(BaseModel):
+class EccCounts(Model):
     """Volatile counts restart with the driver; lifetime counts never do."""
 
     corrected: int | None = None
@@ -112,13 +114,13 @@ class EccCounts(BaseModel):
     lifetime_uncorrected: int | None = None
 
 
-class MigInstance(BaseModel):
+class MigInstance(Model):
     profile: str | None = Field(None, description="Such as 1g.10gb")
     uuid: str | None = None
     memory_bytes: int | None = None
 
 
-class GpuReading(BaseModel):
+class GpuReading(Model):
     gpu: Gpu
     lost: str | None = Field(None, description="Why the device does not answer, if it does not")
     resource: str | None = Field(None, description="The scheduler's name for it, such as nvidia.com/gpu")
@@ -161,13 +163,13 @@ class GpuReading(BaseModel):
         return self.gpu.pci or self.gpu.uuid or "unknown"
 
 
-class DriverProblem(BaseModel):
+class DriverProblem(Model):
     reason: DriverReason
     detail: str | None = None
     blocks_jobs: bool | None = Field(None, description="Whether a job would fail too; None if unknown")
 
 
-class Snapshot(BaseModel):
+class Snapshot(Model):
     gpus: list[GpuReading] = []
     driver: DriverProblem | None = Field(None, description="While set, an NVIDIA GPU that is not listed is not lost")
     nameless: list[str] = Field(

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from gpu_watchdog.model.actions import DrainScope, Notification
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import Event, Need, Severity
 from gpu_watchdog.model.events.catalog import cleared_by
 from gpu_watchdog.model.faults import Fault, FaultRecord
@@ -24,7 +25,7 @@ BY_HAND = "operator remedy"
 T = TypeVar("T", bound=BaseModel)
 
 
-class Policy(BaseModel, frozen=True):
+class Policy(Model, frozen=True):
     """What a rule asks for. A match keeps its own copy, so that renaming or removing the rule releases no node."""
 
     rule: str
@@ -59,7 +60,7 @@ Stage = Literal["waiting", "counted", "active", "probation", "served", "checking
 probation for `until.for`, then served until the agent is known to be watching, then checking for `until.check`."""
 
 
-class Origin(BaseModel):
+class Origin(Model):
     """A point in one agent's events."""
 
     agent: str
@@ -75,7 +76,7 @@ class Sender(Origin):
     unanswered: int = Field(0, description="How often another sender has restated since this one was last heard")
 
 
-class Match(BaseModel):
+class Match(Model):
     """One rule's match on one condition or GPU of one node."""
 
     id: str
@@ -132,7 +133,7 @@ class Match(BaseModel):
         return self.stage == "served" and not (self.overridden and self.check_failed)
 
 
-class Incident(BaseModel):
+class Incident(Model):
     """Open while any of its matches is. `first` is the one that opened it."""
 
     id: str
@@ -157,7 +158,7 @@ Action = Literal[
 Outcome = Literal["done", "failed", "cancelled", "dry_run"]
 
 
-class Step(BaseModel):
+class Step(Model):
     """One action on one node. It is stored before it starts, so that a crash neither loses nor repeats it."""
 
     id: str = ""
@@ -180,7 +181,7 @@ LadderStage = Literal["waiting", "drain", "act", "boot", "verify", "probation", 
 """A rung goes from `drain` to `verify`; only a reboot or a command has `boot`. A dry run goes to `simulated`."""
 
 
-class Ladder(BaseModel):
+class Ladder(Model):
     """The remediation of one node. It lasts until no incident takes the node out."""
 
     stage: LadderStage = "waiting"
@@ -242,7 +243,7 @@ class Ladder(BaseModel):
         return self.stage in ("act", "boot") and not self.attempts[-1].gpus
 
 
-class Cordon(BaseModel):
+class Cordon(Model):
     id: str
     phase: Phase
     since: float
@@ -268,14 +269,14 @@ Presence = Literal["up", "down", "off", "gone", "deleted", "unlisted"]
 """As in `Allocation`; or the scheduler has `deleted` the node; or it is `unlisted`, and always has been."""
 
 
-class Maintenance(BaseModel):
+class Maintenance(Model):
     """An agent's pause for the GPU Operator."""
 
     reason: str
     until: float
 
 
-class NodeState(BaseModel):
+class NodeState(Model):
     labels: dict[str, str] = Field({}, description="The agent's and the scheduler's, merged")
     scheduler_labels: dict[str, str] | None = Field(None, description="None until they have been read")
     agent_labels: dict[str, str] | None = Field(None, description="None while they are all of `labels`")
@@ -368,7 +369,7 @@ class NodeState(BaseModel):
         return {key: step for key, step in steps.items() if step.outcome is None and step.action in actions}
 
 
-class Silence(BaseModel):
+class Silence(Model):
     node: str | None = None
     more_nodes: set[str] = set()
     labels: dict[str, str] = {}
@@ -382,7 +383,7 @@ class Silence(BaseModel):
         return named and rule != HOLD and self.rule in (None, rule) and has_all(labels, self.labels)
 
 
-class Notice(BaseModel):
+class Notice(Model):
     """A notification that one receiver has yet to get. One for owners has no `to` until they have been looked up."""
 
     receiver: str
@@ -391,7 +392,7 @@ class Notice(BaseModel):
     notification: Notification
 
 
-class Told(BaseModel):
+class Told(Model):
     """What a receiver last heard of one fault or outbreak."""
 
     severity: Severity
@@ -410,19 +411,19 @@ class Told(BaseModel):
     text: int | None = Field(None, description="A checksum of the thread's first message, if that is about this alone")
 
 
-class Deferred(BaseModel):
+class Deferred(Model):
     """A node's events that wait for its labels to be read from the scheduler."""
 
     events: list[Event] = []
     size: int = Field(0, description="Their length as JSON")
 
 
-class Tally(BaseModel):
+class Tally(Model):
     times: list[float] = []
     expires: float = 0
 
 
-class Memo(BaseModel):
+class Memo(Model):
     value: str = ""
     expires: float | None = None
 

@@ -2,13 +2,14 @@
 
 import secrets
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.base import Event, PastEvent
 from gpu_watchdog.model.snapshot import Component, Gpu, MigInstance, Owner, Sharing
 
 
-class Counter(BaseModel):
+class Counter(Model):
     seen: int
     unsent: int = 0
     rising_since: float = 0
@@ -16,7 +17,7 @@ class Counter(BaseModel):
     """Rate limit: each event moves this a minute later."""
 
 
-class PcieHistory(BaseModel):
+class PcieHistory(Model):
     """The widths that a slot has shown. It outlasts reboots."""
 
     widest: int = 0
@@ -32,7 +33,7 @@ class PcieHistory(BaseModel):
     """An idle state and width that are being learnt, and for how many polls they have held."""
 
 
-class Uptime(BaseModel):
+class Uptime(Model):
     """The last readings of what a GPU keeps only until it is reset."""
 
     driver_binding: int | None = None
@@ -46,7 +47,7 @@ class Uptime(BaseModel):
     """Set from a reset until the next reading."""
 
 
-class Streak(BaseModel):
+class Streak(Model):
     """Evidence that a condition should open or close, where only some polls give any."""
 
     polls: int = 0
@@ -56,7 +57,7 @@ class Streak(BaseModel):
     """When the problem last showed."""
 
 
-class Tracked(BaseModel):
+class Tracked(Model):
     """What `flips` and `rise` keep for a GPU or a component. A boot ends it."""
 
     counters: dict[str, Counter] = {}
@@ -98,14 +99,14 @@ class Part(Tracked):
     """The highest that each of its figures has been. It outlasts reboots."""
 
 
-class Topic(BaseModel):
+class Topic(Model):
     parts: dict[str, Part] = {}
     """By slot."""
     expected: int | None = None
     """How many of them `agent.expected` last asked for."""
 
 
-class DiffState(BaseModel):
+class DiffState(Model):
     agent_id: str = Field(default_factory=lambda: secrets.token_hex(8))
     sequence: int = 0
     recent: dict[str, PastEvent] = {}

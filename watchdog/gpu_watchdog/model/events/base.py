@@ -6,8 +6,9 @@ from enum import IntEnum
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from urllib.parse import quote
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_serializer
+from pydantic import AwareDatetime, ConfigDict, Field, field_serializer
 
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 from gpu_watchdog.model.subjects import Channel
 
@@ -44,11 +45,8 @@ class Priority(IntEnum):
     VITAL = 3
 
 
-class Common(BaseModel):
+class Common(Model):
     """The fields that mean the same in every event, including types that this version does not know."""
-
-    # Built on first use: an agent needs few of the types, and a healthy one almost none.
-    model_config = ConfigDict(defer_build=True)
 
     node: NodeName
     labels: dict[str, str] = {}
@@ -122,7 +120,7 @@ def _is_unset(value: object) -> bool:
     return value is None
 
 
-class Event(BaseModel):
+class Event(Model):
     """`data` stays a plain mapping, so that fields and types from other versions pass through whole."""
 
     model_config = ConfigDict(extra="allow")
@@ -179,7 +177,7 @@ class Event(BaseModel):
         return time.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class OpenCondition(BaseModel):
+class OpenCondition(Model):
     """A lasting problem, with the event that raised it."""
 
     condition: str
@@ -191,7 +189,7 @@ class OpenCondition(BaseModel):
         return _part_of(listing, self.data | {"condition": self.condition}, type=self.type, time=self.since)
 
 
-class PastEvent(BaseModel):
+class PastEvent(Model):
     """An earlier event that raised no condition, such as an Xid or a reset."""
 
     type: str
@@ -208,7 +206,7 @@ def _part_of(listing: Event, data: dict[str, Any], **envelope: Any) -> Event:
     return Event.model_validate(vars(listing) | envelope | {"data": data | common})
 
 
-class Levels(BaseModel):
+class Levels(Model):
     """All that is wrong on a node right now, so that a reader who missed an event can catch up."""
 
     conditions: list[OpenCondition] | None = None
