@@ -144,11 +144,11 @@ def _resolve(root: Path, path: str) -> Path:
             del done[-1:]
         elif name not in ("", "."):
             try:
-                target = root.joinpath(*done, name).readlink()
+                target = os.readlink("/".join((str(root), *done, name)))  # noqa: PTH115 - a Path costs more than the call
             except OSError:
                 done.append(name)
                 continue
             if (links := links + 1) > _MAX_LINKS:
                 return Path(os.devnull)
-            done, left = [] if target.is_absolute() else done, [*str(target).split("/"), *left]
+            done, left = [] if target.startswith("/") else done, [*target.split("/"), *left]
     return root.joinpath(*done)

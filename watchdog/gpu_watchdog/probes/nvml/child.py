@@ -1,6 +1,6 @@
 """The process that calls the driver, so that a call which never returns costs the agent nothing but this process.
 
-Its standard input is a socket. For each line that it reads there it writes back one snapshot as a line of JSON; an
+Its standard input is a socket. For each byte that it reads there it writes back one snapshot as a line of JSON; an
 empty line means that it is at work. When the socket closes, it releases the driver and ends.
 
 A reading without `gpu` holds only the fields that differ from the reading in the same place of the last snapshot.
@@ -24,16 +24,17 @@ from gpu_watchdog.probes.nvml.topics import Fields
 
 
 def serve(host_root: Path) -> None:
-    with open(0, "rb", closefd=False) as requests, open(0, "wb", closefd=False) as replies, ExitStack() as stack:
+    with ExitStack() as stack:
 
         def reply(line: str = "") -> None:
-            replies.write(f"{line}\n".encode())
-            replies.flush()
+            unsent = f"{line}\n".encode()
+            while unsent:
+                unsent = unsent[os.write(0, unsent) :]
 
         reply()
         library, reader = Library(host_root), None
         last: dict[int, Fields] = {}
-        for _ in requests:
+        while os.read(0, 1):
             try:
                 if reader is None:
                     reader = Reader(library, reply)
@@ -52,6 +53,8 @@ def serve(host_root: Path) -> None:
 
 
 def _changed_fields(before: Fields | None, now: Fields) -> Fields:
+    if before is now:
+        return {}
     if before is None or before.keys() != now.keys() or before["gpu"] != now["gpu"]:
         return now
     return {name: value for name, value in now.items() if value != before[name]}

@@ -1,12 +1,13 @@
 """Reads all the driver's GPUs into the fields of a `Snapshot`. One bad GPU does not keep it from reading the others."""
 
+import ctypes
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import pynvml
 
-from gpu_watchdog.probes.nvml.calls import LOST, Calls, LostError
+from gpu_watchdog.probes.nvml.calls import LOST, Calls, LostError, function, structure
 from gpu_watchdog.probes.nvml.device import RARE_EVERY, SLOW_EVERY, Device
 from gpu_watchdog.probes.nvml.library import Library
 from gpu_watchdog.probes.nvml.topics import Fields
@@ -34,11 +35,12 @@ class Reader:
         library.load()
         pynvml.nvmlInit()
         self._library, self._progress = library, progress
-        self._devices: dict[bytes, Device] = {}
+        self._devices: dict[int | None, Device] = {}
         """By the address in the handle."""
         self._refusals: dict[int, Any] = {}
         self._count = self._polls = 0
         self._version = self._event_set = None
+        self._handle, self._event = ctypes.c_void_p(), structure("c_nvmlEventData_t")()
         with suppress(pynvml.NVMLError):
             self._version = pynvml.nvmlSystemGetDriverVersion()
         with suppress(pynvml.NVMLError):
@@ -79,7 +81,7 @@ class Reader:
 
     def _read(self, device: Device, index: int) -> Fields:
         try:
-            return device.read(index, self._polls) | {"driver_version": self._version}
+            return device.read(index, self._polls)
         except LostError as error:
             device.stale = True
             return {"gpu": device.gpu | {"index": index}, "lost": str(error)}
@@ -88,28 +90,31 @@ class Reader:
         """Indices shift, so the handle and its UUID are asked for at every poll."""
         if index in self._refusals:
             raise pynvml.NVMLError(self._refusals[index])
-        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        device, uuid = self._devices.get(bytes(handle)), Calls(handle).get("UUID")
+        if error := function("nvmlDeviceGetHandleByIndex_v2")(index, ctypes.byref(self._handle)):
+            raise pynvml.NVMLError(error)
+        device = self._devices.get(address := self._handle.value)
+        calls = device.calls if device else Calls(ctypes.c_void_p(address))
+        uuid = calls.uuid()
         if device is None or uuid not in (None, device.gpu["uuid"]):
-            device = self._devices[bytes(handle)] = Device(handle, uuid)
+            device = self._devices[address] = Device(calls, uuid, self._version)
             # With one unsupported bit, nothing at all would be registered.
-            if self._event_set and (wanted := _EVENTS & (device.calls.get("SupportedEventTypes") or 0)):
+            if self._event_set and (wanted := _EVENTS & (calls.get("SupportedEventTypes") or 0)):
                 with suppress(pynvml.NVMLError):
-                    pynvml.nvmlDeviceRegisterEvents(handle, wanted, self._event_set)
+                    pynvml.nvmlDeviceRegisterEvents(calls.handle, wanted, self._event_set)
         return device
 
     def _events(self) -> list[tuple[str, int]]:
         """The Xids since the last poll. Any event has its GPU read in full."""
-        xids = []
-        # An empty set answers with a time-out.
-        with suppress(pynvml.NVMLError):
-            for _ in range(_EVENTS_AT_ONCE if self._event_set else 0):
-                event = pynvml.nvmlEventSetWait_v2(self._event_set, 0)
-                if device := self._devices.get(bytes(event.device)):
-                    device.stale = True
-                    # 999 stands for an Xid that NVML does not know; the kernel log has its number.
-                    if event.eventType == _XID and event.eventData != 999:
-                        xids.append((device.gpu["pci"] or "", event.eventData))
+        xids, event = [], self._event
+        for _ in range(_EVENTS_AT_ONCE if self._event_set else 0):
+            # An empty set answers with a time-out.
+            if function("nvmlEventSetWait_v2")(self._event_set, ctypes.byref(event), 0):
+                break
+            if device := self._devices.get(ctypes.cast(event.device, ctypes.c_void_p).value):
+                device.stale = True
+                # 999 stands for an Xid that NVML does not know; the kernel log has its number.
+                if event.eventType == _XID and event.eventData != 999:
+                    xids.append((device.gpu["pci"] or "", event.eventData))
         return xids
 
 

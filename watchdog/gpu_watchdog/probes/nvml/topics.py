@@ -1,5 +1,6 @@
 """The readings that change slowly, one function for each topic. Each returns fields of a `GpuReading`."""
 
+from itertools import product
 from typing import Any
 
 from gpu_watchdog.probes.nvml.calls import UNSUPPORTED, Calls
@@ -20,6 +21,7 @@ _LINK_ERRORS = {
     221: "symbol",
 }
 _MOST_LINKS = 36
+_LINK_STATES = tuple((_LINK_STATE, link) for link in range(_MOST_LINKS))
 _FABRIC_FLAGS = {4: "route_unhealthy", 0: "degraded", 2: "recovering", 6: "recovering"}
 _NOT_SUPPORTED, _NOT_FOUND, _WRONG_VERSION = 3, 6, 25
 _UNKNOWN_STATE = 32
@@ -41,10 +43,11 @@ _CLOCK_REASONS = {
 
 
 def repairs(calls: Calls) -> Fields:
-    fields = calls.fields([_PAGES_PENDING, _ROWS_PENDING, _ROWS_FAILED])
+    fields = calls.fields((_PAGES_PENDING, _ROWS_PENDING, _ROWS_FAILED))
     rows = calls.get("RemappedRows") if _ROWS_PENDING not in fields else None
-    pages = fields[_PAGES_PENDING] if _PAGES_PENDING in fields else calls.get("RetiredPagesPendingStatus")
-    channel, tpc = calls.get("RepairStatus") or (None, None)
+    pages = fields[_PAGES_PENDING] if _PAGES_PENDING in fields else calls.number("RetiredPagesPendingStatus")
+    status = calls.fill("RepairStatus", "c_nvmlRepairStatus_t", "nvmlRepairStatus_v1")
+    channel, tpc = (status.bChannelRepairPending, status.bTpcRepairPending) if status else (None, None)
     sram = calls.fill("SramEccErrorStatus", "c_nvmlEccSramErrorStatus_v1_t", "nvmlEccSramErrorStatus_v1")
     pending = {"row_remap": fields.get(_ROWS_PENDING, rows and rows[2]), "page_retirement": pages}
     failed = {"row_remap": fields.get(_ROWS_FAILED, rows and rows[3]), "sram": sram and sram.bThresholdExceeded}
@@ -57,22 +60,22 @@ def _flags(values: dict[str, Any]) -> dict[str, bool]:
 
 
 def pcie(calls: Calls) -> Fields:
-    replays = calls.fields([_PCIE_REPLAYS]).get(_PCIE_REPLAYS)
-    state = calls.get("PerformanceState")
+    replays = calls.fields((_PCIE_REPLAYS,)).get(_PCIE_REPLAYS)
+    state = calls.number("PerformanceState")
     return {
         "performance_state": None if state == _UNKNOWN_STATE else state,
-        "pcie_width": calls.get("CurrPcieLinkWidth"),
-        "pcie_max_width": calls.get("MaxPcieLinkWidth"),
-        "pcie_replays": calls.get("PcieReplayCounter") if replays is None else replays,
+        "pcie_width": calls.number("CurrPcieLinkWidth"),
+        "pcie_max_width": calls.number("MaxPcieLinkWidth"),
+        "pcie_replays": calls.number("PcieReplayCounter") if replays is None else replays,
     }
 
 
 def clocks(calls: Calls, reasons: int | None) -> Fields:
     named = (name for bits, name in _CLOCK_REASONS.items() if bits & (reasons or 0))
     return {
-        "clock_mhz": calls.get("ClockInfo", _SM_CLOCK) or None,
+        "clock_mhz": calls.number("ClockInfo", _SM_CLOCK) or None,
         "clock_reason": None if reasons is None else next(named, "none"),
-        "power_watts": _watts(calls.get("PowerUsage")),
+        "power_watts": _watts(calls.number("PowerUsage")),
     }
 
 
@@ -87,30 +90,31 @@ def _watts(milliwatts: int | None) -> int | None:
 
 def energy(calls: Calls) -> Fields:
     """Only a fall matters, which shows a reset. Three significant bits keep the stored state steady."""
-    if (millijoules := calls.fields([_ENERGY]).get(_ENERGY)) is None:
+    if (millijoules := calls.fields((_ENERGY,)).get(_ENERGY)) is None:
         return {"energy_joules": None}
     dropped = max((joules := millijoules // 1000).bit_length() - 3, 0)
     return {"energy_joules": joules >> dropped << dropped}
 
 
 def switch_links(calls: Calls) -> Fields:
-    return {"nvswitch_links": calls.fields([_SWITCH_LINKS]).get(_SWITCH_LINKS)}
+    return {"nvswitch_links": calls.fields((_SWITCH_LINKS,)).get(_SWITCH_LINKS)}
 
 
 def link_count(calls: Calls) -> int:
-    return min(calls.fields([_LINK_COUNT]).get(_LINK_COUNT, 18), _MOST_LINKS)
+    return min(calls.fields((_LINK_COUNT,)).get(_LINK_COUNT, 18), _MOST_LINKS)
 
 
 def nvlinks(calls: Calls, count: int) -> Fields:
     """Only 0 is down: a link may also be asleep, or up with its traffic disabled."""
-    states = {link: state for (_, link), state in calls.fields([(_LINK_STATE, n) for n in range(count)]).items()}
-    states = states or {link: state for link in range(count) if (state := calls.get("NvLinkState", link)) is not None}
-    return {"nvlinks": {link: state != 0 for link, state in states.items()}}
+    if states := calls.fields(_LINK_STATES[:count]):
+        return {"nvlinks": {link: state != 0 for (_, link), state in states.items()}}
+    known = ((link, calls.number("NvLinkState", link)) for link in range(count))
+    return {"nvlinks": {link: state != 0 for link, state in known if state is not None}}
 
 
 def nvlink_errors(calls: Calls, links: list[int], counts: dict[tuple[int, int], int]) -> Fields:
     """`counts` keeps each link's last value, so that one failed read does not look like a fall and then a rise."""
-    counts |= calls.fields([(field, link) for field in _LINK_ERRORS for link in links])
+    counts |= calls.fields(tuple(product(_LINK_ERRORS, links)))
     sums: dict[str, int] = {}
     for (field, _), count in counts.items():
         sums[_LINK_ERRORS[field]] = sums.get(_LINK_ERRORS[field], 0) + count
@@ -154,10 +158,10 @@ def usage(calls: Calls) -> Fields:
         # A process that both draws and computes is in two lists, with all its memory in each.
         sizes = _memory_by_pid(graphics) | _memory_by_pid(compute) | _memory_by_pid(mps)
         memory = {pid: sizes[pid] for pid in pids if pid in sizes} or None
-    sharing = {0: "whole", 2: "prohibited", 3: "exclusive"}.get(calls.get("ComputeMode"))
+    sharing = {0: "whole", 2: "prohibited", 3: "exclusive"}.get(calls.number("ComputeMode"))
     if mig and mig[0]:
         sharing = "mig"
-    elif mig_error not in (None, *UNSUPPORTED):
+    elif mig_error not in (0, *UNSUPPORTED):
         sharing = None
     elif mps:
         sharing = "mps"
@@ -170,10 +174,8 @@ def usage(calls: Calls) -> Fields:
 
 
 def _processes(calls: Calls, kind: str) -> list[tuple[int, int | None]] | None:
-    """Each pid with its memory, which not every driver gives."""
-    # By version, because the plain name turns a missing symbol into an error of another class.
-    found = calls.first([f"{kind}RunningProcesses_v3", f"{kind}RunningProcesses_v2"])
-    return None if found is None else [(process.pid, process.usedGpuMemory) for process in found]
+    found: list[tuple[int, int | None]] | None = calls.processes(f"{kind}RunningProcesses_v3")
+    return calls.processes(f"{kind}RunningProcesses_v2") if found is None else found
 
 
 def _memory_by_pid(processes: list[tuple[int, int | None]]) -> dict[int, int]:
