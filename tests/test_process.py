@@ -1,9 +1,11 @@
+import asyncio
 import os
+import threading
 from pathlib import Path
 
 import pytest
 
-from gpu_watchdog.process import ProcessError, run_process
+from gpu_watchdog.process import ProcessError, in_background, run_process
 from support.parts import eventually
 
 pytestmark = pytest.mark.processes
@@ -30,3 +32,24 @@ async def test_a_time_out_ends_the_children_too(tmp_path):
 async def test_a_missing_program_is_named():
     with pytest.raises(ProcessError, match="cannot start /no/such: No such file"):
         await run_process(["/no/such"], timeout=30)
+
+
+async def test_work_that_is_stuck_holds_up_no_other():
+    free = threading.Event()
+    await in_background(int)
+    stuck = [in_background(free.wait) for _ in range(5)]
+    with pytest.raises(ZeroDivisionError):
+        await in_background(lambda: 1 / 0)
+    assert await in_background(lambda: 7) == 7
+    free.set()
+    assert all(await asyncio.gather(*stuck))
+
+
+async def test_a_thread_that_has_ended_its_work_takes_more():
+    seen = []
+
+    async def comes_again():
+        seen.append(await in_background(threading.current_thread))
+        return seen.count(seen[-1]) > 1
+
+    await eventually(comes_again)
