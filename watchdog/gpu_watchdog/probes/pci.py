@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpu_watchdog.model.snapshot import Gpu, GpuReading
-from gpu_watchdog.probes.sysfs import read_bytes, read_number, read_text
+from gpu_watchdog.probes.sysfs import read_bytes, read_link, read_number, read_text
 
 _VGA, _3D, _DISPLAY, _ACCELERATOR, _COPROCESSOR = 0x0300, 0x0302, 0x0380, 0x1200, 0x0B40
 _CLASSES = (_VGA, _3D, _DISPLAY, _ACCELERATOR, _COPROCESSOR)
@@ -49,6 +49,7 @@ _MODELS = {
     "cabc:0370": "Cambricon MLU370",
 }
 _SERVER_CONSOLES = ("1002:515e", "1002:4752")  # ES1000 and Rage XL
+_BRIDGE = re.compile(r"/[^/:]*:[^/:]*:[^/:]*(?=/)")
 _WIDTHS = (1, 2, 4, 8, 12, 16, 32)
 
 
@@ -95,10 +96,12 @@ class PciDevice:
 def scan(host_root: Path) -> list[PciDevice] | None:
     """The accelerators in order of address; None if the bus cannot be listed, which says nothing about them."""
     try:
-        links = sorted((host_root / "sys/bus/pci/devices").iterdir())
+        addresses = sorted(os.listdir(bus := host_root / "sys/bus/pci/devices"))  # noqa: PTH208
     except OSError:
         return None
-    return [device for link in links if (device := _accelerator(link))]
+    # A server has hundreds of devices, and making a Path costs more than reading a file.
+    classes = ((pci, (read_number(f"{bus}/{pci}/class", 16) or 0) >> 8) for pci in addresses)
+    return [device for pci, kind in classes if kind in _CLASSES and (device := _accelerator(bus / pci, kind))]
 
 
 def passes_through(driver: str | None) -> bool:
@@ -117,14 +120,13 @@ def is_other_device(name: str) -> bool:
     return ids[0] in _SERVER_CONSOLES or (vendor is not None and int(ids[2], 16) not in vendor.devices)
 
 
-def _accelerator(link: Path) -> PciDevice | None:
-    device_class = (read_number(f"{link}/class", 16) or 0) >> 8
-    if device_class not in _CLASSES or (vendor_id := read_number(link / "vendor", 16)) is None:
+def _accelerator(link: Path, device_class: int) -> PciDevice | None:
+    if (vendor_id := read_number(f"{link}/vendor", 16)) is None:
         return None
     # Of a vendor that we do not know, a display chip is most likely the BMC's.
     vendor = _VENDORS.get(vendor_id) or _Vendor(f"{vendor_id:04x}", "Accelerator", None, (_ACCELERATOR,))
     ids = f"{vendor_id:04x}:{read_number(link / 'device', 16) or 0:04x}"
-    if device_class not in vendor.classes or is_other_device(ids) or (link / "physfn").is_symlink():
+    if device_class not in vendor.classes or is_other_device(ids) or read_link(f"{link}/physfn"):
         return None
     if device_class != _ACCELERATOR and _is_integrated(link, vendor_id):
         return None
@@ -133,10 +135,10 @@ def _accelerator(link: Path) -> PciDevice | None:
     except OSError:
         # It has left the bus since the listing.
         return None
-    bridges = [parent for parent in reversed(path.parents) if parent.name.count(":") == 2]
-    asleep = read_text(path / "power/runtime_status") == "suspended"
+    bridges = [str(path)[: found.end()] for found in _BRIDGE.finditer(str(path))]
+    asleep = read_text(f"{path}/power/runtime_status") == "suspended"
     answers = asleep or _answers(path)
-    width, max_width = _link_widths([*bridges, path], vendor_id) if answers and not asleep else (None, None)
+    width, max_width = _link_widths([*bridges, str(path)], vendor_id) if answers and not asleep else (None, None)
     driver, binding = _driver(path)
     return PciDevice(
         pci=link.name,
@@ -147,12 +149,12 @@ def _accelerator(link: Path) -> PciDevice | None:
         driver=driver,
         binding=binding,
         for_display=device_class == _VGA,
-        bridges=tuple(bridge.name for bridge in bridges),
+        bridges=tuple(bridge.rpartition("/")[2] for bridge in bridges),
         answers=answers,
         asleep=asleep,
         width=width,
         max_width=max_width,
-        speed=read_text(path / "current_link_speed") if width else None,
+        speed=read_text(f"{path}/current_link_speed") if width else None,
     )
 
 
@@ -160,32 +162,32 @@ def _is_integrated(link: Path, vendor_id: int) -> bool:
     """Intel's has a fixed address. AMD's shares its slot with the processor's own functions, such as USB."""
     if vendor_id == _AMD:
         others = (link.with_suffix(f".{function}") for function in range(1, 8))
-        return any(read_number(other / "vendor", 16) == _AMD_CHIPSET for other in others)
+        return any(read_number(f"{other}/vendor", 16) == _AMD_CHIPSET for other in others)
     return vendor_id == _INTEL and link.name == "0000:00:02.0"
 
 
 def _answers(path: Path) -> bool:
     """In a virtual machine the host fills in the vendor's id, but the status register is the device's own."""
-    config = read_bytes(path / "config", 8) or b""
+    config = read_bytes(f"{path}/config", 8) or b""
     return b"\xff\xff" not in (config[:2], config[6:])
 
 
 def _driver(path: Path) -> tuple[str | None, int | None]:
     """Its name, and the inode of an entry that the kernel makes anew when the driver starts the device."""
     try:
-        name = (path / "driver").readlink().name
+        name = read_link(f"{path}/driver")
         # NVIDIA's driver stays bound through a reset, but gives up the GPU's interrupts (`nv_shutdown_adapter`).
-        entry = "msi_irqs" if name == "nvidia" and os.access(path / "msi_irqs", os.F_OK) else "driver"
-        return name, (path / entry).lstat().st_ino
+        entry = "msi_irqs" if name == "nvidia" and os.access(f"{path}/msi_irqs", os.F_OK) else "driver"
+        return name, os.lstat(f"{path}/{entry}").st_ino if name else None
     except OSError:
         return None, None
 
 
-def _link_widths(chain: list[Path], vendor_id: int) -> tuple[int | None, int | None]:
+def _link_widths(chain: list[str], vendor_id: int) -> tuple[int | None, int | None]:
     # AMD's and Intel's cards carry a switch of their own. The link through the slot is the one above it.
-    own_switch = len(chain) > 3 and all(read_number(port / "vendor", 16) == vendor_id for port in chain[-3:-1])
+    own_switch = len(chain) > 3 and all(read_number(f"{port}/vendor", 16) == vendor_id for port in chain[-3:-1])
     *above, card = chain[:-2] if own_switch and vendor_id in (_AMD, _INTEL) else chain
-    card_most, slot_most = _width(card / "max_link_width"), _width(above[-1] / "max_link_width") if above else None
+    card_most, slot_most = _width(f"{card}/max_link_width"), _width(f"{above[-1]}/max_link_width") if above else None
     return link_width(card), min(card_most, slot_most or card_most) if card_most else None
 
 
