@@ -82,7 +82,7 @@ async def measure():
         ours, theirs = [], []
         for sample, gpu in enumerate(node.gpus):
             # Evenly spread over the second, so that no poller is lucky in its phase.
-            await asyncio.sleep(1 + (sample / SAMPLES - time.perf_counter()) % 1)
+            await asyncio.sleep(1 + ((sample + 0.5) / SAMPLES - time.perf_counter()) % 1)
             started = time.perf_counter()
             gpu.set(celsius=95)
             await eventually(lambda: all(len(each.times) > sample for each in (hook, *others)), 60)  # noqa: B023

@@ -1,5 +1,4 @@
 import asyncio
-import contextlib
 import os
 
 import pytest
@@ -113,15 +112,35 @@ async def test_a_text_log_is_followed_from_its_end_and_then_from_the_cursor(host
 async def test_a_write_wakes_the_follower_without_a_timer(host, text, monkeypatch):
     waits, real = asyncio.Queue(), source.readable
 
-    async def readable(descriptor):
+    async def readable(descriptor, or_else):
         waits.put_nowait(descriptor)
         await real(descriptor)
 
     monkeypatch.setattr(source, "readable", readable)
-    monkeypatch.setattr(asyncio, "timeout", lambda seconds: contextlib.nullcontext())
     await text.start()
     reading = asyncio.create_task(text.until(1))
     await waits.get()
+    host.log(xid(1))
+    assert await reading == [1]
+
+
+@pytest.mark.parametrize("change", ["write", "rotate", "truncate"])
+async def test_a_change_that_the_file_system_does_not_report_is_read_too(host, text, monkeypatch, change):
+    waiting, real = asyncio.Event(), source.readable
+
+    async def readable(descriptor, or_else):
+        waiting.set()
+        await real(descriptor, or_else)
+
+    monkeypatch.setattr(source, "readable", readable)
+    monkeypatch.setattr(source.FileWatch, "_watch", lambda watch, path, changes: 1)
+    await text.start()
+    reading = asyncio.create_task(text.until(1))
+    await waiting.wait()
+    if change == "rotate":
+        host.kernel_log.rename(host.kernel_log.with_suffix(".1"))
+    elif change == "truncate":
+        host.kernel_log.write_text("")
     host.log(xid(1))
     assert await reading == [1]
 

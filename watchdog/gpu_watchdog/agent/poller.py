@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from importlib.metadata import version
@@ -44,6 +44,7 @@ class Poller:
     _askers: list[asyncio.Future[Snapshot | None]] = field(default_factory=list)
 
     async def run(self) -> None:
+        loop = asyncio.get_running_loop()
         while True:
             async with self._turn:
                 self._wake.clear()
@@ -57,9 +58,9 @@ class Poller:
                     if not asker.cancelled():
                         asker.set_result(snapshot)
             self.progress()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(self._due - time.monotonic(), _TICK)):
-                    await self._wake.wait()
+            timer = loop.call_at(min(self._due, loop.time() + _TICK), self._wake.set)
+            await self._wake.wait()
+            timer.cancel()
 
     def wake(self) -> None:
         """Have a pause begin or end now, and not at the next tick."""
@@ -93,7 +94,9 @@ class Poller:
 
     async def _poll(self, reads: int) -> Snapshot:
         resumed, self._announced = self._announced, None
-        self._due = time.monotonic() + self.settings.interval
+        now, interval = time.monotonic(), self.settings.interval
+        # On a whole second, it shares its wake-up with the look at a text log.
+        self._due = (now if interval % 1 else now // 1) + interval
         self.active.set()
         self.checks.allow()
         with self._ticking():

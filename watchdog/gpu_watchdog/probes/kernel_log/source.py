@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -40,19 +41,33 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-async def readable(descriptor: int) -> None:
-    """The reader is removed again at once: left in place, it would spin while the caller is busy with a batch."""
+async def readable(descriptor: int, or_else: Callable[[], bool] | None = None) -> None:
+    """It also returns once `or_else` is true, which is asked on each whole second, as the poller wakes.
+
+    The reader is removed again at once: left in place, it would spin while the caller is busy with a batch.
+    """
     loop = asyncio.get_running_loop()
     ready = asyncio.Event()
+    timer: asyncio.TimerHandle | None
+
+    def look() -> None:
+        nonlocal timer
+        timer = loop.call_at(loop.time() // 1 + 1, look)
+        if or_else and or_else():
+            ready.set()
+
+    timer = loop.call_at(loop.time() // 1 + 1, look) if or_else else None
     loop.add_reader(descriptor, ready.set)
     try:
         await ready.wait()
     finally:
         loop.remove_reader(descriptor)
+        if timer:
+            timer.cancel()
 
 
 class FileWatch:
-    """inotify on a file and on its name. A poll each second covers file systems that report no changes."""
+    """inotify on a file and on its name. A look each second covers what that misses, as on a network file system."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -60,7 +75,7 @@ class FileWatch:
         self._descriptor: int = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watches: set[int] = set()
 
-    async def wait(self) -> None:
+    async def wait(self, has_changed: Callable[[], bool]) -> None:
         watches = {self._watch(self._path, _MODIFY), self._watch(self._path.parent, _CREATE | _MOVED_TO)}
         before, self._watches = self._watches, watches
         for stale in before - watches:
@@ -70,9 +85,8 @@ class FileWatch:
         if -1 in watches:
             await asyncio.sleep(0.1)  # The file is between rotations, or the system is out of watches.
             return
-        with contextlib.suppress(TimeoutError, BlockingIOError):
-            async with asyncio.timeout(1):
-                await readable(self._descriptor)
+        await readable(self._descriptor, has_changed)
+        with contextlib.suppress(BlockingIOError):
             os.read(self._descriptor, 65_536)
 
     def close(self) -> None:

@@ -18,17 +18,20 @@ class TextLog:
     """Starts at the end of the file, or at `cursor`, but never before the start of this boot."""
 
     def __init__(self, path: Path, boot_id: str, cursor: Cursor | None) -> None:
-        self._path = path
+        self._path, self._name = path, str(path)
         self._boot_id = boot_id
         self._watch: FileWatch | None = None
+        self._read_at: object = None
         self._descriptor = os.open(path, os.O_RDONLY)
         try:
+            self._inode = os.fstat(self._descriptor).st_ino
             self._resume(cursor)
         except OSError:
             self.close()
             raise
 
     def read(self) -> list[str] | None:
+        self._read_at = self._stamp()
         if self._checksum != self._checksum_before(self._position):
             self._seek(0)  # It was truncated, and may have grown again since.
         # Asked first, so that the old file is read to its end after the writer has left it.
@@ -47,12 +50,11 @@ class TextLog:
         return [line[:MAX_LINE].decode(errors="replace") for line in (lines or [partial])[inside_line:]]
 
     def cursor(self) -> Cursor:
-        inode = os.fstat(self._descriptor).st_ino
-        return Cursor(boot_id=self._boot_id, position=self._position, inode=inode, checksum=self._checksum)
+        return Cursor(boot_id=self._boot_id, position=self._position, inode=self._inode, checksum=self._checksum)
 
     async def wait(self) -> None:
         self._watch = self._watch or FileWatch(self._path)
-        await self._watch.wait()
+        await self._watch.wait(lambda: self._stamp() != self._read_at)
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -63,6 +65,13 @@ class TextLog:
         """Go to the kernel's last banner. A file that has none was begun during this boot."""
         size = os.fstat(self._descriptor).st_size
         self._seek(self._last_banner(0) or max(size - MAX_LOOK_BACK, 0))
+
+    def _stamp(self) -> object:
+        """It changes with the file. While that has lost its name, it is unlike every other stamp."""
+        with contextlib.suppress(OSError):
+            if (named := os.stat(self._name)).st_ino == self._inode:  # noqa: PTH116 - a Path costs more than the call
+                return named.st_size, named.st_ctime_ns
+        return object()
 
     def _resume(self, cursor: Cursor | None) -> None:
         if cursor is None or cursor.inode is None:
@@ -77,8 +86,7 @@ class TextLog:
         self._seek((self._last_banner(start) if rebooted else None) or start)
 
     def _holds(self, cursor: Cursor) -> bool:
-        same_file = os.fstat(self._descriptor).st_ino == cursor.inode
-        return same_file and self._checksum_before(cursor.position) == cursor.checksum
+        return self._inode == cursor.inode and self._checksum_before(cursor.position) == cursor.checksum
 
     def _find_rotated(self, cursor: Cursor) -> None:
         """Open the file under its new name, if it was rotated while nobody followed it."""
@@ -115,6 +123,7 @@ class TextLog:
     def _switch_to(self, path: Path) -> None:
         old, self._descriptor = self._descriptor, os.open(path, os.O_RDONLY)
         os.close(old)
+        self._inode = os.fstat(self._descriptor).st_ino
 
     def _seek(self, position: int) -> None:
         self._position = position
