@@ -34,18 +34,25 @@ def put_to_work(node, daemons):
         gpu.set(pids=[pid], used=60 * GIB, celsius="60~70", memory_celsius="65~72", utilization="88~100")
 
 
-async def compare(working):
+def let_drift(node, daemons):
+    """A real card's temperatures and power move a little even when it is idle. Here they all move each second."""
+    for gpu in node.gpus:
+        gpu.set(celsius="39~41", memory_celsius="44~46", milliwatts="68000~74000")
+
+
+async def compare(change):
     """Milliseconds of CPU a second, ours and theirs; then our PSS and RSS, and their PSS."""
     async with bench() as b:
         node, daemons = b.gpus(8), Daemons(b.folder)
         b.stack.callback(daemons.stop)
-        if working:
-            put_to_work(node, daemons)
+        if change:
+            change(node, daemons)
+        jobs = len(daemons.processes)
         await b.bus.prepare()
         agent = (await b.agent(node)).process.pid
         node.stop_counting()
         daemons.start("nvitop", NVITOP_PYTHON, "-c", COLLECTOR, env=os.environ | node.env)
-        daemons.wait_until(lambda: f"8 GPUs, {8 if working else 0} processes" in daemons.log("nvitop"), timeout=30)
+        daemons.wait_until(lambda: f"8 GPUs, {jobs} processes" in daemons.log("nvitop"), timeout=30)
         assert "FunctionNotFound" not in daemons.log("nvitop"), "the fake library lacks a call that nvitop makes"
         pids = agent, daemons.processes["nvitop"].pid
         before = [cpu_seconds(pid) for pid in pids]
@@ -56,16 +63,11 @@ async def compare(working):
 
 
 async def measure():
-    for working in (False, True):
-        ours, theirs, pss, rss, their_pss = await compare(working)
-        yield Row(
-            f"Agent's CPU, 8 {'working' if working else 'idle'} GPUs",
-            f"{ours:.1f} ms/s",
-            f"{theirs:.1f} ms/s",
-            f"{ours / theirs:.2f}",
-            "at most 0.33",
-            ours <= theirs / 3,
-        )
+    cases = {"idle GPUs": None, "idle GPUs whose readings move": let_drift, "working GPUs": put_to_work}
+    for gpus, change in cases.items():
+        ours, theirs, pss, rss, their_pss = await compare(change)
+        target = () if change is let_drift else ("at most 0.33", ours <= theirs / 3)
+        yield Row(f"Agent's CPU, 8 {gpus}", f"{ours:.1f} ms/s", f"{theirs:.1f} ms/s", f"{ours / theirs:.2f}", *target)
     yield Row(
         "Agent's memory (PSS)",
         f"{pss:.0f} MB (RSS {rss:.0f})",

@@ -69,7 +69,7 @@ def test_a_full_disk_loses_nothing_and_the_copy_catches_up(tmp_path, fresh):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             signal.signal(signal.SIGXFSZ, handler)
-    assert [entry["log_level"] for entry in logs] == ["error"]
+    assert ([entry["log_level"] for entry in logs], store.is_due) == (["error"], True)
     store = reopened(store, tmp_path)
     assert (drain(store), len(store.state.node.skus)) == (events, 3)
 
@@ -103,3 +103,15 @@ def test_a_state_dir_that_is_taken_or_unwritable_is_refused(tmp_path):
         Store(tmp_path)
     with pytest.raises(ConfigError, match="cannot be written"):
         Store(tmp_path / "agent.db" / "below")
+
+
+def test_the_time_of_the_last_poll_is_stored_only_now_and_then(tmp_path):
+    store, stored = Store(tmp_path), []
+    for times in ((6000, 6001), (6000, 6600)):
+        for store.state.node.looked_at in times:
+            due = store.is_due
+            store.save()
+        store.close()
+        store = Store(tmp_path)
+        stored.append((due, store.state.node.looked_at))
+    assert stored == [(False, 6000), (True, 6600)]

@@ -6,9 +6,11 @@ from collections import Counter
 import pytest
 
 from gpu_watchdog.agent.diff import NodeDiff
+from gpu_watchdog.agent.store import AgentState
 from gpu_watchdog.config.agent import AgentSettings
 from gpu_watchdog.model.snapshot import Snapshot
 from gpu_watchdog.probes.host import HostProbe
+from gpu_watchdog.probes.nvml.device import RARE_EVERY
 from gpu_watchdog.signals.state import DiffState
 from support.parts import eventually
 
@@ -77,3 +79,31 @@ async def test_sharing_is_whole_again_when_the_mps_server_has_gone(node):
         await eventually(lambda: shared_as("whole"))
     finally:
         await probe.close()
+
+
+async def test_a_reading_is_made_anew_only_if_it_has_changed_and_then_in_the_same_poll(node):
+    gpu, _, probe = node.nvml.add(), node.nvml.add(), HostProbe(node.settings().agent, debounce=False)
+    try:
+        first = (await probe.read()).gpus
+        for step in range(1, 2 * RARE_EVERY):
+            gpu.set(celsius=40 + step // 2, uncorrected=(step + 1) // 2)
+            changed, still = (await probe.read()).gpus
+            assert (changed.temperatures["core"].celsius, changed.ecc.uncorrected) == (40 + step // 2, (step + 1) // 2)
+            assert still is first[1]
+        assert (first[0].temperatures["core"].celsius, first[0].ecc.uncorrected) == (40, 0)
+    finally:
+        await probe.close()
+
+
+async def test_a_count_that_waits_for_its_event_is_stored_by_a_poll_that_finds_nothing_new(node):
+    gpu = node.nvml.add()
+    await node.start()
+    gpu.xid(31, nvml=False)
+    await node.until("xid.logged")
+    await node.rest(5)
+    gpu.xid(31, nvml=False)
+    store = node._agent._store
+    await eventually(lambda: [each.total for each in store.state.log.occurrences.values()] == [2])
+    await node.rest(2)
+    stored = AgentState.model_validate_json(store._db.execute("SELECT value FROM state").fetchone()[0])
+    assert (stored.cursor, stored.log) == (store.state.cursor, store.state.log)

@@ -7,6 +7,8 @@ ports, are read at their own pace, and their signal is run once for each reading
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
+from operator import attrgetter, ne
 
 from gpu_watchdog import signals
 from gpu_watchdog.config.agent import AgentSettings
@@ -23,7 +25,8 @@ from gpu_watchdog.signals.state import DiffState, Slot, Topic
 
 SIGNALS: dict[str, Signal] = dict(zip(signals.TOPICS, (module.SIGNAL for module in signals.modules()), strict=True))
 MAX_RECENT = 64
-_NO_GAUGES = dict.fromkeys(GAUGES)
+_gauges, _facts = attrgetter(*GAUGES), attrgetter(*GpuReading.model_fields.keys() - GAUGES)
+_of_node = attrgetter(*Snapshot.model_fields.keys() - {"gpus", "components"})
 
 
 class NodeDiff:
@@ -42,8 +45,7 @@ class NodeDiff:
         """The latest reading of each topic."""
         self.checked: set[str] = set()
         """The checks that have had a result."""
-        self._facts: object = None
-        self._gauges: dict[str, object] = {}
+        self._last: Snapshot | None = None
         self._steady = False
         self.state_changed = True
         """False if the last poll is known to have changed nothing in `state` but `looked_at`."""
@@ -60,6 +62,10 @@ class NodeDiff:
         self.state.recent = {}
         return self.record([NodeRebooted(node=self._settings.node)], now)
 
+    def is_at_rest(self, snapshot: Snapshot) -> bool:
+        """Whether `poll` would look only at gauges and components."""
+        return self._steady and _moved_gauges(self._last, snapshot) is not None
+
     def resets(self, snapshot: Snapshot) -> list[str]:
         """The GPUs for which `poll` would give `device.reset`."""
         known = ((self.state.slots.get(each.slot), each) for each in snapshot.gpus if not each.lost)
@@ -71,13 +77,13 @@ class NodeDiff:
 
     def poll(self, snapshot: Snapshot, now: float) -> list[Event]:
         """The snapshot is compared with the next one, so it must not be edited afterwards."""
-        repeated = self._facts == (facts := _without_gauges(snapshot))
-        gauges: dict[str, object] = {name: [getattr(each, name) for each in snapshot.gpus] for name in GAUGES}
-        events, steady = [], repeated and self._steady
+        moved = _moved_gauges(self._last, snapshot)
+        events, repeated = [], moved is not None
+        steady = repeated and self._steady
         counting = any(slot.streaks for slot in self.state.slots.values())
         if not steady:
             events = self.record(self._changes(snapshot, now), now)
-        elif moved := {name for name in GAUGES if counting or gauges[name] != self._gauges[name]}:
+        elif moved := set(GAUGES) if counting else moved:
             awake = [signal for signal in SIGNALS.values() if not moved.isdisjoint(signal.gauges)]
             events = self.record(self._of_each_gpu(awake, snapshot, now), now)
         if not steady or moved:
@@ -85,7 +91,7 @@ class NodeDiff:
         self.state_changed = not (steady and self._steady)
         for name, readings in snapshot.components.items():
             events += self._read_components(name, readings, snapshot, now)
-        self._facts, self._gauges, self.state.looked_at = facts, gauges, now
+        self._last, self.state.looked_at = snapshot, now
         self._starting = self._starting and snapshot.driver is not None
         return events
 
@@ -210,10 +216,18 @@ def _answering(snapshot: Snapshot) -> list[GpuReading]:
     return list({reading.slot: reading for reading in snapshot.gpus if not reading.lost}.values())
 
 
-def _without_gauges(snapshot: Snapshot) -> dict[str, object]:
-    """The signals need only the class of load, not the exact utilisation."""
-    gpus = [vars(each) | _NO_GAUGES | {"utilization_percent": pcie.load(each)} for each in snapshot.gpus]
-    return vars(snapshot) | {"gpus": gpus, "components": None}
+def _moved_gauges(last: Snapshot | None, snapshot: Snapshot) -> set[str] | None:
+    """The gauges that have changed on any GPU, or None if anything else has."""
+    if last is None or _of_node(last) != _of_node(snapshot) or len(last.gpus) != len(snapshot.gpus):
+        return None
+    moved: set[str] = set()
+    for was, now in zip(last.gpus, snapshot.gpus, strict=True):
+        if was is not now:
+            # The signals need only the class of load, not the exact utilisation.
+            if _facts(was) != _facts(now) or pcie.load(was) != pcie.load(now):
+                return None
+            moved.update(compress(GAUGES, map(ne, _gauges(was), _gauges(now))))
+    return moved
 
 
 def _is_waiting(slot: Slot) -> bool:

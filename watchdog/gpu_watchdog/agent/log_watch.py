@@ -28,6 +28,7 @@ class LogWatch:
         self._owners = Owners(settings.host_root)
         self._polled, self._wake = asyncio.Event(), asyncio.Event()
         self._batches = 0
+        self._bridges: Mapping[str, Iterable[str]] = {}
         self._merger.know(slot.gpu for slot in recorder.state.node.slots.values())
 
     def end_boot(self) -> None:
@@ -41,8 +42,9 @@ class LogWatch:
         recorder, merger = self._recorder, self._merger
         for pci, code in snapshot.xids:
             merger.add_xid(pci or None, code, time.time())
-        reset = recorder.diff.resets(snapshot)
-        if reset or recorder.diff.has_new_errors(snapshot):
+        at_rest = recorder.diff.is_at_rest(snapshot)
+        reset = [] if at_rest else recorder.diff.resets(snapshot)
+        if reset or (not at_rest and recorder.diff.has_new_errors(snapshot)):
             self._update_gpus(bridges, [reading.gpu for reading in snapshot.gpus if not reading.lost])
             await self._catch_up()
             recorder.record(merger.before_reset(reset))
@@ -51,7 +53,8 @@ class LogWatch:
         if not snapshot.driver or snapshot.driver.reason == "hung" or reset:
             then = [*merger.after_poll(reset), *then]
         recorder.saw(snapshot, then)
-        self._update_gpus(bridges)
+        if not at_rest or bridges != self._bridges:
+            self._update_gpus(bridges)
         if snapshot.xids:
             self._wake.set()
 
@@ -65,6 +68,7 @@ class LogWatch:
 
     def _update_gpus(self, bridges: Mapping[str, Iterable[str]], newer: Iterable[Gpu] = ()) -> None:
         self._merger.know([*(slot.gpu for slot in self._recorder.state.node.slots.values()), *newer], bridges)
+        self._bridges = bridges
         self._polled.set()
 
     async def _catch_up(self) -> None:
@@ -104,6 +108,7 @@ class LogWatch:
                 self._recorder.record(changes)
 
     def _flush(self, now: float) -> list[EventData]:
+        self._recorder.save_soon()
         events: list[EventData] = [*self._merger.flush(now)] if self._active.is_set() else []
         for event in events:
             if isinstance(event, XidLogged) and event.pid and event.gpu:

@@ -40,7 +40,10 @@ class Recorder:
             outbox.dropped = 0
         self._reporter.saw(snapshot, now)
         self._reporting = True
-        self._commit(events, node_changed=bool(events) or self.diff.state_changed)
+        if events or self.diff.state_changed or self._store.is_due:
+            self._commit(events)
+        else:
+            self._offer_report()
         self._publisher.watching(snapshot.driver is None)
 
     def stop_watching(self) -> None:
@@ -55,17 +58,24 @@ class Recorder:
         """Store `state` now. Returns whether it is on disk."""
         return self._store.save()
 
+    def save_soon(self) -> None:
+        """Store `state` with the next event or poll."""
+        self._store.touched = True
+
     def report(self) -> Report | None:
         return self._reporter.current(time.time()) if self._reporting else None
 
-    def _commit(self, events: list[Event], node_changed: bool = True) -> None:
+    def _commit(self, events: list[Event]) -> None:
         for event in events:
             self._store.outbox.add(event)
-        self._store.save(node_changed)
+        self._store.save()
         for event in events:
             write = log.warning if event.type in _WARNINGS else log.info
             detail = {"detail": event.data["detail"]} if "detail" in event.data else {}
             write(describe(event), node=self._node, type=event.type, **detail)
             self._publisher.wake()
+        self._offer_report()
+
+    def _offer_report(self) -> None:
         if self._reporting and (report := self._reporter.due(time.time())):
             self._publisher.report(report)

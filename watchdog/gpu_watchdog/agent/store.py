@@ -6,6 +6,7 @@ The state in memory is authoritative, so a full disk only delays the write and s
 import errno
 import fcntl
 import os
+import re
 import sqlite3
 from contextlib import closing, suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 # The time of the last poll changes at every poll, and is not worth a write each time.
-_POLL_TIME_SLACK = 600
+_POLL_TIME, _POLL_TIME_SLACK = re.compile(r'"looked_at":[^,]*'), 600
 
 
 class Begun(BaseModel):
@@ -62,7 +63,9 @@ class Store:
         self._lock = _lock(state_dir)
         self._db: sqlite3.Connection | None = None
         self._saved: object = None
-        self._node_json = ""
+        self._saved_time = 0.0
+        self.touched = False
+        """Set this after a change to `state` that may wait for the next poll."""
         self._ready = self._failing = False
         self.state, self.outbox = AgentState(), Outbox({})
         try:
@@ -79,23 +82,20 @@ class Store:
             self.close()
             raise ConfigError(f"{self._path}: cannot be used: {error}") from None
 
-    def save(self, node_changed: bool = True) -> bool:
-        """Write whatever has changed, and return whether it is on disk. After a failure, the next call writes it all.
+    @property
+    def is_due(self) -> bool:
+        """Whether a poll that has changed nothing but its time must `save` all the same."""
+        return self.touched or self._failing or self._poll_time() != self._saved_time
 
-        `state.node` is most of the state, and is searched for changes only if it may have some.
-        """
-        if node_changed:
-            self._node_json = self.state.node.model_dump_json(exclude={"looked_at"})
-        current = (
-            self._node_json,
-            self.state.model_dump_json(exclude={"node"}),
-            (self.state.node.looked_at or 0) // _POLL_TIME_SLACK,
-            self.outbox.dropped,
-        )
+    def save(self) -> bool:
+        """Write what has changed, and return whether it is on disk. After a failure, the next call writes it all."""
+        self.touched, self._saved_time = False, self._poll_time()
+        text = self.state.model_dump_json()
+        current = _POLL_TIME.sub("", text, 1), self._saved_time, self.outbox.dropped
         if current == self._saved and not self.outbox.unsaved:
             return True
         try:
-            self._write(with_state=current != self._saved)
+            self._write(text if current != self._saved else None)
         except (sqlite3.Error, OSError, ConfigError) as error:
             if not self._ready:
                 self._disconnect()
@@ -114,12 +114,15 @@ class Store:
         if self._lock is not None:
             os.close(self._lock)
 
+    def _poll_time(self) -> float:
+        return (self.state.node.looked_at or 0) // _POLL_TIME_SLACK
+
     def _disconnect(self) -> None:
         if self._db:
             self._db.close()
         self._db = None
 
-    def _write(self, with_state: bool) -> None:
+    def _write(self, state: str | None) -> None:
         if self._lock is None:
             self._lock = _lock(self._path.parent)
         with self._db or self._connect() as db:
@@ -127,8 +130,8 @@ class Store:
                 db.execute("PRAGMA journal_mode = WAL")
                 db.executescript(_SCHEMA)
                 self._ready = True
-            if with_state:
-                db.execute("REPLACE INTO state VALUES (1, ?, ?)", (self.state.model_dump_json(), self.outbox.dropped))
+            if state:
+                db.execute("REPLACE INTO state VALUES (1, ?, ?)", (state, self.outbox.dropped))
             for number, payload in self.outbox.unsaved.items():
                 if payload:
                     db.execute("REPLACE INTO outbox VALUES (?, ?)", (number, payload))

@@ -173,17 +173,17 @@ class Snapshot(Model):
     gpus: list[GpuReading] = []
     driver: DriverProblem | None = Field(None, description="While set, an NVIDIA GPU that is not listed is not lost")
     nameless: list[str] = Field(
-        [], description="Why each GPU that the driver counts but cannot identify does not answer"
+        default_factory=list, description="Why each GPU that the driver counts but cannot identify does not answer"
     )
     on_bus: list[str] | None = Field(None, description="Addresses of the accelerators on the PCI bus, if it is listed")
-    unwatched: list[str] = Field([], description="Addresses that are neither read nor lost")
-    unsure: list[str] = Field([], description="Those of `unwatched` that may yet turn out lost")
+    unwatched: list[str] = Field(default_factory=list, description="Addresses that are neither read nor lost")
+    unsure: list[str] = Field(default_factory=list, description="Those of `unwatched` that may yet turn out lost")
     contained: list[str] = Field(
-        [], description="Addresses at which the driver has just confined a memory error to one job"
+        default_factory=list, description="Addresses at which the driver has just confined a memory error to one job"
     )
-    xids: list[tuple[str, int]] = Field([], description="Address and code, since the last poll")
+    xids: list[tuple[str, int]] = Field(default_factory=list, description="Address and code, since the last poll")
     booting: bool = Field(False, description="The machine came up so lately that links may still be training")
     cuda: CudaView | None = None
     components: dict[str, list[ComponentReading]] = Field(
-        {}, description="By topic, and only in the poll that follows a new reading of that topic"
+        default_factory=dict, description="By topic, and only in the poll that follows a new reading of that topic"
     )

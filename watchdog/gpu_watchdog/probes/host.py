@@ -66,6 +66,7 @@ class HostProbe:
         self._known: dict[int, Owner] = {}
         self._started: dict[int, int] = {}
         self._resource = lru_cache(settings.resource)
+        self._completed: dict[int, tuple[GpuReading, object, GpuReading]] = {}
         self._booted = False
         self._polls = 0
 
@@ -85,9 +86,10 @@ class HostProbe:
             await self._nvml.close()
         if not self._attached:
             # Attaching may start the GPUs. Read after it, sysfs shows a reset in the same poll as NVML does.
-            nvml, amd = await self._read_nvml(), await self._read_sysfs()
+            nvml, amd = await self._read_nvml(), await self._sysfs_result(self._start_sysfs())
         elif self._sysfs_is_due():
-            nvml, amd = await asyncio.gather(self._read_nvml(), self._read_sysfs())
+            deadline = self._start_sysfs()
+            nvml, amd = await self._read_nvml(), await self._sysfs_result(deadline)
         else:
             nvml = await self._read_nvml()
         if self._needs_nvml and not asked:
@@ -110,7 +112,7 @@ class HostProbe:
         if snapshot.driver:
             snapshot.driver = await self._with_blocks_jobs(snapshot.driver, devices)
         self._name_owners(snapshot)
-        snapshot.gpus = [self._complete(reading) for reading in snapshot.gpus]
+        snapshot.gpus = [self._complete(place, reading) for place, reading in enumerate(snapshot.gpus)]
         if not snapshot.nameless and not any(each.lost and each.gpu.vendor == "nvidia" for each in snapshot.gpus):
             self._reattach_at = None
         elif self._reattach_at is None:
@@ -151,8 +153,8 @@ class HostProbe:
         stuck = self._sysfs is not None and not self._sysfs.done()
         return stuck or self._scan_is_due() or any(device.vendor == "amd" for device in self.devices or ())
 
-    async def _read_sysfs(self) -> dict[str, GpuReading] | None:
-        """The AMD readings, or None while a read is stuck. No second one is started behind it."""
+    def _start_sysfs(self) -> float | None:
+        """Returns the read's deadline, or None while an earlier one is stuck. No second one is started behind it."""
         if self._sysfs and not self._sysfs.done():
             return None
         rescan = self._scan_is_due()
@@ -170,7 +172,13 @@ class HostProbe:
             return devices, readings
 
         self._sysfs = in_background(read)
-        if not (await asyncio.wait([self._sysfs], timeout=self._settings.timeout))[0]:
+        return time.monotonic() + self._settings.timeout
+
+    async def _sysfs_result(self, deadline: float | None) -> dict[str, GpuReading] | None:
+        """The AMD readings, or None if the read is stuck."""
+        if deadline is None or self._sysfs is None:
+            return None
+        if not (self._sysfs.done() or (await asyncio.wait([self._sysfs], timeout=deadline - time.monotonic()))[0]):
             return None
         self.devices, amd = self._sysfs.result()
         devices = self.devices or []
@@ -194,8 +202,8 @@ class HostProbe:
                 self._known[listed.pid] = owner
         self._started = {pid: started for pid, started in self._started.items() if pid in self._known}
 
-    def _complete(self, reading: GpuReading) -> GpuReading:
-        """A copy, with the fields that come from the host and the settings."""
+    def _complete(self, place: int, reading: GpuReading) -> GpuReading:
+        """A copy, with the fields that come from the host and the settings. It is the last one if nothing differs."""
         default = "nvidia.com/gpu" if reading.gpu.vendor == "nvidia" else reading.resource
         added: dict[str, object] = {"resource": self._resource(reading.gpu.vendor, reading.gpu.sku) or default}
         added["driver_binding"] = self._binding.of(reading.slot)
@@ -205,7 +213,9 @@ class HostProbe:
             # The server stays when its clients have gone.
             if reading.sharing != "mig" and any(owner.process == MPS_SERVER for owner in owners):
                 added["sharing"] = "mps"
-        return reading.model_copy(update=added)
+        if not (last := self._completed.get(place)) or last[0] is not reading or last[1] != added:
+            last = self._completed[place] = reading, added, reading.model_copy(update=added)
+        return last[2]
 
     def _owner(self, listed: Owner) -> Owner:
         known = self._known[listed.pid]

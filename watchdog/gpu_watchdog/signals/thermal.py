@@ -101,6 +101,8 @@ def thresholds(sensor: Temperature, override: Thresholds | None) -> dict[Level, 
 def temperatures(poll: GpuPoll) -> Iterator[EventData]:
     for name, sensor in poll.reading.temperatures.items():
         for level, threshold in thresholds(sensor, poll.settings.thresholds(poll.slot.gpu.sku, name)).items():
+            if sensor.celsius < threshold and not (poll.state.conditions or poll.slot.doubts):
+                continue
             cause = poll.state.conditions.get(key := poll.key("temperature", name, level))
             if cause and not (sensor.slowdown or sensor.maximum or sensor.shutdown):
                 # A limit that cannot be read just now has not gone up.
