@@ -1,5 +1,9 @@
 import csv
 import io
+import json
+import os
+import pty
+import subprocess
 import time
 from datetime import UTC, datetime
 
@@ -8,6 +12,7 @@ import pytest
 from gpu_watchdog.model.faults import Hardware
 from gpu_watchdog.model.state import NodeState, State
 from gpu_watchdog.store import fault_log
+from support.commands import COMMAND
 from support.fault_records import DAY, HOUR, failure, warning
 from support.stored import store_state
 
@@ -130,3 +135,14 @@ async def test_outside_text_stays_text(keep, cli, config):
     texts = {form: cli.run("report", "-o", form, config=config).stdout for form in ("table", "json", "csv")}
     assert all("evil()" in text and text.replace("\n", "").isprintable() for text in texts.values())
     assert [cell for row in csv.reader(io.StringIO(texts["csv"])) for cell in row if cell.startswith("=")] == []
+
+
+@pytest.mark.processes
+async def test_a_terminal_gets_a_progress_bar_and_the_output_does_not(bus, config):
+    ours, theirs = pty.openpty()
+    env = os.environ | {"TERM": "xterm", "GPU_WATCHDOG_STATE_DIR": config["state_dir"]}
+    with os.fdopen(ours, "rb", buffering=0) as terminal, os.fdopen(theirs, "wb") as errors:
+        done = subprocess.run(
+            [COMMAND, "report", "-o", "json"], stdout=subprocess.PIPE, stderr=errors, env=env, check=True
+        )
+        assert (json.loads(done.stdout)["faults"], b"Counting faults" in terminal.read(4096)) == (1, True)

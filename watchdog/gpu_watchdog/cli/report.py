@@ -1,5 +1,6 @@
 """`report`: prints how reliable the fleet was in a period."""
 
+import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import typer
 
 from gpu_watchdog.cli.options import Config, Format, Output, on_bus
 from gpu_watchdog.cli.output import ignore_broken_pipe, print_csv, print_json, print_lines, print_table
+from gpu_watchdog.cli.progress import progress_bar
 from gpu_watchdog.fleet.filters import parse_moment
 from gpu_watchdog.fleet.reliability import (
     Group,
@@ -47,7 +49,9 @@ def report(
     """Show faults, GPU-hours lost, time between failures and time to repair, and the change from the period before."""
     now = time.time()
     seconds = _length(since, now)
-    found = on_bus(config, lambda bus: read_reliability(bus, seconds, now, rack_label=rack_label))
+    gc.disable()  # The collector would walk the records again and again, and they hold no cycles.
+    with progress_bar("Counting faults") as progress:
+        found = on_bus(config, lambda bus: read_reliability(bus, seconds, now, None, rack_label, progress))
     with ignore_broken_pipe():
         if output is Format.JSON:
             print_json(found.model_dump(mode="json"))

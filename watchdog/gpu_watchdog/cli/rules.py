@@ -2,8 +2,6 @@
 
 import asyncio
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
@@ -14,6 +12,7 @@ import typer
 
 from gpu_watchdog.cli.options import Config, Format, Output, on_bus
 from gpu_watchdog.cli.output import Row, print_rows, print_table
+from gpu_watchdog.cli.progress import progress_bar
 from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import load_settings
@@ -62,7 +61,7 @@ def backtest(
     listed: list[Row] = []
     with TemporaryFile() as spool:
         history = History(spool, settings.engine.scheduler.node_labels if settings.engine.scheduler else ())
-        with _progress_bar("Reading") as progress:
+        with progress_bar("Reading") as progress:
             if events:
                 read_file(events, history, progress)
             else:
@@ -71,7 +70,7 @@ def backtest(
             raise ConfigError(f"{events or 'the bus'} holds no events to replay")
         candidate = Trial(new, history, (lambda event: listed.append(_as_row(event))) if decisions else None)
         current = Trial(old, history) if paths and not decisions else candidate
-        with _progress_bar("Replaying") as progress:
+        with progress_bar("Replaying") as progress:
             replay(history, list(dict.fromkeys([candidate, current])), progress)
     _warn(history, candidate, from_file=bool(events))
     if decisions:
@@ -82,17 +81,6 @@ def backtest(
     else:
         fields = (*FIELDS, *REMEDY_FIELDS) if settings.engine.remediation else FIELDS
         print_rows(compare(candidate, current), output, fields, {}, "")
-
-
-@contextmanager
-def _progress_bar(label: str) -> Iterator[Callable[[float, float | None], None]]:
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def _as_row(event: Event) -> Row:

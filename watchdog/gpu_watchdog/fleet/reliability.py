@@ -4,6 +4,7 @@
 """
 
 import math
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
@@ -123,8 +124,9 @@ class _Period(NamedTuple):
     end: float
 
     def counts(self, faults: Sequence[_Charged]) -> Counts:
-        began = [record.failure for record in _counted(faults) if self.start <= record.start < self.end]
-        lost = math.fsum(each.gpu_hours(*self) for each in faults)
+        start, end = self
+        began = [record.failure for record, _, _, counted in faults if counted and start <= record.start < end]
+        lost = math.fsum([each.gpu_hours(start, end) for each in faults if each.out_until > each.out_from])
         return Counts(faults=sum(began), warnings=began.count(False), gpu_hours_lost=lost)
 
     def mttr(self, faults: Sequence[_Charged]) -> float | None:
@@ -154,12 +156,18 @@ class _Period(NamedTuple):
 
 
 async def read_reliability(
-    bus: Bus, seconds: float, now: float, engine: EngineView | None = None, rack_label: str | None = None
+    bus: Bus,
+    seconds: float,
+    now: float,
+    engine: EngineView | None = None,
+    rack_label: str | None = None,
+    progress: Callable[[int, int | None], None] = lambda done, total: None,
 ) -> Reliability:
     """For the `seconds` up to `now`. The state is read first, since a fault leaves it only once it is in the log."""
     engine = engine or await read_engine(bus)
     state = engine.state
-    ended, skipped = await read_ended(bus, now - 2 * seconds)
+    ended, skipped = await read_ended(bus, now - 2 * seconds, progress=progress)
+    progress(0, None)
     records = [*ended, *await _with_hardware(bus, records_in(state), state)]
     renamed = {old: new for new, node in state.nodes.items() for old in node.aliases if old not in state.nodes}
     records = [
@@ -222,7 +230,7 @@ def compute(
 
     def by(name: Callable[[FaultRecord], str | None]) -> list[Group]:
         groups = (_group(key, some, period, compared) for key, some in _split(faults, lambda r: [name(r)]).items())
-        return sorted(filter(_has_news, groups), key=_worst_first)
+        return sorted(filter(_has_news, groups), key=lambda group: _rank(group, group.name))
 
     count = _count_steps(seconds)
     treated = [record for record, *_ in faults if record.tried and record.start >= period.start]
@@ -342,14 +350,16 @@ def _has_news(group: Group) -> bool:
     return any(value for name, value in group if name != "name")
 
 
-def _worst_first(group: Group) -> tuple[int, float, int, str]:
-    return -group.faults, -group.gpu_hours_lost, -group.warnings, group.name or ""
+def _rank(counts: Counts, name: str | None) -> tuple[int, float, int, str]:
+    """The worst first."""
+    return -counts.faults, -counts.gpu_hours_lost, -counts.warnings, name or ""
 
 
 def _worst(groups: Mapping[str | None, list[_Charged]], period: _Period, before: _Period | None) -> list[Group]:
-    found = (_group(name, faults, period, before) for name, faults in groups.items())
-    faulty = (each for each in found if each.faults or each.warnings or each.gpu_hours_lost)
-    return sorted(faulty, key=_worst_first)[:WORST]
+    counts = {name: period.counts(faults) for name, faults in groups.items()}
+    faulty = (name for name, each in counts.items() if each.faults or each.warnings or each.gpu_hours_lost)
+    names = sorted(faulty, key=lambda name: _rank(counts[name], name))[:WORST]
+    return [_group(name, groups[name], period, before) for name in names]
 
 
 def _worst_nodes(faults: Sequence[_Charged], period: _Period, before: _Period | None) -> list[WorstNode]:
@@ -399,11 +409,14 @@ def _count_steps(seconds: float) -> int:
 
 def _series(faults: Sequence[_Charged], period: _Period, count: int, since: float) -> list[Point]:
     edges = [*(period.start + (period.end - period.start) * index / count for index in range(count)), period.end]
-    points = []
-    for start, end in pairwise(edges):
-        within = [each for each in faults if each.out_until >= start and each.record.start < end]
-        points.append(Point(**dict(_Period(start, end).counts(within)), start=_moment(start), observed=end > since))
-    return points
+    steps: list[list[_Charged]] = [[] for _ in range(count)]
+    for each in faults:
+        for step in steps[max(bisect(edges, each.record.start) - 1, 0) : bisect(edges, each.out_until)]:
+            step.append(each)
+    return [
+        Point(**dict(_Period(start, end).counts(within)), start=_moment(start), observed=end > since)
+        for (start, end), within in zip(pairwise(edges), steps, strict=True)
+    ]
 
 
 def _uncounted(faults: Iterable[_Charged], period: _Period) -> list[str]:

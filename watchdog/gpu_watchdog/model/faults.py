@@ -222,7 +222,7 @@ class FaultRecord(Model):
 
     id: str
     node: str
-    labels: dict[str, str] = {}
+    labels: dict[str, str] = Field(default_factory=dict)
     kind: str
     rule: str
     failure: bool = Field(description="It was critical, or called for the node to be taken out. If not, a warning")
@@ -231,12 +231,16 @@ class FaultRecord(Model):
     overruled: bool = Field(False, description="It ended with no sign of a cure, so the same holds")
     start: float
     end: float | None = Field(None, description="None while it lasts")
-    cards: list[str] = Field([], description="The UUIDs, or else the slots, of the GPUs that had its cause")
-    components: dict[str, str] = Field({}, description="The same for components: the label of each, by its slot")
+    cards: list[str] = Field(
+        default_factory=list, description="The UUIDs, or else the slots, of the GPUs that had its cause"
+    )
+    components: dict[str, str] = Field(
+        default_factory=dict, description="The same for components: the label of each, by its slot"
+    )
     outage: str | None = Field(None, description="The same for all the nodes that one fault of the network cut off")
     sku: str | None = Field(None, description="Of the GPU that had its cause")
     hardware: Hardware | None = None
-    tried: list[str] = Field([], description="The steps of the ladder that were carried out")
+    tried: list[str] = Field(default_factory=list, description="The steps of the ladder that were carried out")
     cured_by: str | None = Field(None, description="The last of them, if it was verified and the fault stayed away")
 
 

@@ -8,8 +8,9 @@ import gzip
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
+from itertools import count
 from typing import NamedTuple
 
 from pydantic import BaseModel, Field
@@ -85,18 +86,23 @@ async def _append_to_day(bus: Bus, day: str, number: int, records: Sequence[Faul
         await bus.put("faults", f"{day}.{number + offset}", _pack(_NEW_PAGE, some), 0)
 
 
-async def read_ended(bus: Bus, after: float, naming: Sequence[str] = ()) -> tuple[list[FaultRecord], list[str]]:
+async def read_ended(
+    bus: Bus, after: float, naming: Sequence[str] = (), progress: Callable[[int, int], None] = lambda done, total: None
+) -> tuple[list[FaultRecord], list[str]]:
     """The faults that ended on the day of `after` or later, oldest page first; and the keys of the pages skipped.
 
     With `naming`, only those whose line has one of these texts, which spares the parsing of the others.
+    `progress` is told how many pages have been read, and of how many.
     """
     first = _day(max(after, 0))
     keys = [f"{day}.{number}" for day, number in _pages_among(await bus.keys("faults")) if day >= first]
-    records, skipped = [], []
+    records, skipped, done = [], [], count(1)
 
     async def read(key: str) -> _Page | None:
         stored = await bus.get("faults", key)
-        return _open(stored, [text.encode() for text in naming]) if stored else _Page(b"", [])
+        page = _open(stored, [text.encode() for text in naming]) if stored else _Page(b"", [])
+        progress(next(done), len(keys))
+        return page
 
     for key, page in zip(keys, await call_for_each(keys, read, _PAGES_AT_ONCE), strict=True):
         if page:
