@@ -12,6 +12,7 @@ ALL = (
     "agent_cost",
     "agent_parts",
     "engine_rate",
+    "history",
     "node_labels",
     "logins",
     "scale",
