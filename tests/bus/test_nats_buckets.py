@@ -7,7 +7,7 @@ import random
 import nats
 import pytest
 
-from gpu_watchdog.bus import jetstream
+from gpu_watchdog.bus import consumer
 from gpu_watchdog.bus.port import BATCH, IDLE_SECONDS
 from gpu_watchdog.bus.pulls import Pulls
 
@@ -65,8 +65,8 @@ async def test_a_key_that_always_stays_ahead_of_the_reader_is_read(filled, nats_
 
 async def test_a_pending_count_that_is_too_low_does_not_cut_a_bucket_short(filled, monkeypatch):
     """During a burst of rewrites, 2.9 and 2.10 at times say that nothing is pending while keys are still to come."""
-    receipt = jetstream._receipt
-    monkeypatch.setattr(jetstream, "_receipt", lambda message: [*receipt(message)[:3], 0])
+    receipt = consumer._receipt
+    monkeypatch.setattr(consumer, "_receipt", lambda message: [*receipt(message)[:3], 0])
     assert set(await filled.records("heartbeats")) == set(KEYS)
 
 

@@ -4,7 +4,6 @@ Records are written by plain publish and read by direct get, both on subjects th
 restrict each agent to its own node, with no rights to the JetStream API.
 """
 
-import json
 import uuid
 from base64 import b64decode
 from collections.abc import AsyncGenerator, Sequence
@@ -12,17 +11,15 @@ from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any, get_args
 
-import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
 from nats.js.errors import APIError, NotFoundError
 
-from gpu_watchdog.bus import port
+from gpu_watchdog.bus import consumer, port
 from gpu_watchdog.bus.connection import TIMEOUT, Connection, deadline
+from gpu_watchdog.bus.jetstream_api import NANO, api, request
 from gpu_watchdog.bus.node_login import NodeLogin
 from gpu_watchdog.bus.permissions import JOINED_ROOT
-from gpu_watchdog.bus.port import Batch, Bucket, Entry, LogInfo, Record
-from gpu_watchdog.bus.pulls import Pulls
+from gpu_watchdog.bus.port import Batch, Bucket, Changes, Cursor, LogInfo, Record
 from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.config.bus import BusSettings
 from gpu_watchdog.logs import log
@@ -35,12 +32,10 @@ KEPT_PER_SUBJECT = 20_000
 _HEADER_BYTES = 1024
 _CALLS_AT_ONCE = 50
 """That many of the largest records fit in the 64 MB that a server holds for one client."""
-_NANO = 1_000_000_000
 _MARK = f"gpu-watchdog format {port.FORMAT}"
 _NAME_IN_USE = 10058
 _NO_MESSAGE = 10037
 _DELETE_FAILED = (10043, 10057)
-_NO_MORE = ("404", "408")
 _OPTIONAL = {"faults": "ended faults", "members": "nodes that join with a secret"}
 
 
@@ -67,29 +62,28 @@ class JetStreamBus:
                         f"the stream {wanted['name']} is not of {_MARK}; choose another bus.prefix"
                     )
                 if found | wanted != found:
-                    await _api(client, f"STREAM.UPDATE.{wanted['name']}", found | wanted)
+                    await api(client, f"STREAM.UPDATE.{wanted['name']}", found | wanted)
 
     async def destroy(self) -> None:
         """Delete everything under the prefix. This is not part of the port: only the demo cleans up after itself."""
         async with self._connection.use() as client:
             for stream in self._streams():
                 with suppress(NotFoundError):
-                    await _api(client, f"STREAM.DELETE.{stream['name']}")
+                    await api(client, f"STREAM.DELETE.{stream['name']}")
 
     async def append(self, subject: str, payload: bytes, message_id: str) -> None:
         await self._store(f"{self._prefix}.{subject}", payload, {"Nats-Msg-Id": message_id})
 
     async def info(self) -> LogInfo:
-        async with self._connection.use() as client:
-            info = await _api(client, f"STREAM.INFO.{self._prefix}")
-        return LogInfo(info["config"].get("description", ""), info["state"]["last_seq"])
+        return (await self._stream(self._prefix))[0]
 
     def read(self, after: int = 0, node: str | None = None, payloads: bool = True) -> AsyncGenerator[Batch]:
-        config: dict[str, Any] = {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1}
-        config["headers_only"] = not payloads
-        if node:
-            config["filter_subject"] = f"{self._prefix}.*.{escape(node)}.>"
-        return self._consume(self._prefix, f"{self._prefix}.", config)
+        only = {"filter_subject": f"{self._prefix}.*.{escape(node)}.>"} if node else {}
+        return self._consume(self._prefix, f"{self._prefix}.", after, headers_only=not payloads, **only)
+
+    async def position_before(self, moment: float) -> int:
+        async with self._connection.use() as client:
+            return await consumer.position_before(client, self._prefix, moment)
 
     async def delete(self, positions: Sequence[int]) -> None:
         """One by one. On 2.9, a purge of one node's subjects would make readers skip the other nodes' entries too."""
@@ -117,28 +111,53 @@ class JetStreamBus:
         return Record(reply.data, int(headers["Nats-Sequence"]), stored.timestamp())
 
     async def records(self, bucket: Bucket) -> dict[str, Record]:
-        """A consumer is quick but can miss keys, which are then read one by one.
+        found: Changes = {}
+        async for part in self.changes(bucket, Cursor()):
+            found |= part
+        return {key: record for key, record in found.items() if record}
+
+    async def changes(self, bucket: Bucket, cursor: Cursor) -> AsyncGenerator[Changes]:
+        """A consumer is quick but can miss keys, which are then read one by one. That is a hundred times as slow.
 
         A key that is rewritten moves to the end, where a slow reader never gets. During a burst of rewrites the server
         may say too early that nothing is pending. After a purge, 2.9 skips what is left.
         """
-        name = f"{self._prefix}_{bucket}"
-        found: dict[str, Record] = {}
+        name, known = f"{self._prefix}_{bucket}", cursor.versions
+        log, count = await self._stream(f"KV_{name}")
+        if log.identity != cursor.identity or log.last < cursor.position:
+            gone = list(known)
+            known.clear()
+            cursor.identity, cursor.position = log.identity, 0
+            yield dict.fromkeys(gone)
+        # A replica may lack the engine's last write. And its records go together, so they are read to the end.
         newest = await self._latest(name, ">") if bucket == "engine" else None
-        read, position, goal = 0, 0, newest.revision if newest else 0
-        async with aclosing(self._consume(f"KV_{name}", f"$KV.{name}.", {"deliver_policy": "all"})) as batches:
-            async for batch in batches:
-                found |= {entry.subject: Record(entry.payload, entry.position, entry.time) for entry in batch.entries}
-                position = batch.entries[-1].position if batch.entries else position
-                read += len(batch.entries)
-                if position >= goal and (batch.at_end or not batch.entries or read > 2 * len(found)):
-                    break
-        if not batch.at_end or len(found) != await self._count(name):
-            missed = [key for key in await self.keys(bucket) if key not in found]
+        read, goal, seen, at_end = 0, newest.revision if newest else 0, set[str](), True
+        if cursor.position < log.last:
+            async with aclosing(self._consume(f"KV_{name}", f"$KV.{name}.", cursor.position)) as batches:
+                async for batch in batches:
+                    # A record deleted with NATS's own tools leaves an empty marker.
+                    part: Changes = {
+                        each.subject: Record(each.payload, each.position, each.time) if each.payload else None
+                        for each in batch.entries
+                    }
+                    for each in batch.entries:
+                        known[each.subject] = cursor.position = each.position
+                    seen.update(part)
+                    read += len(batch.entries)
+                    yield part
+                    at_end = batch.at_end or (not newest and cursor.position >= log.last and len(seen) >= count)
+                    if cursor.position >= goal and (at_end or read > 2 * count):
+                        break
+            count = (await self._stream(f"KV_{name}"))[1]
+        if not at_end or len(known) != count:
+            keys = await self.keys(bucket)
+            missed = [key for key in keys if key not in (known if at_end else seen)]
             records = await call_for_each(missed, lambda key: self.get(bucket, key), _CALLS_AT_ONCE)
-            found |= {key: record for key, record in zip(missed, records, strict=True) if record}
-        # A record deleted with NATS's own tools leaves an empty marker.
-        return {key: record for key, record in found.items() if record.value}
+            gone = list(known.keys() - set(keys))
+            for key in gone:
+                del known[key]
+            known |= {key: record.revision if record else 0 for key, record in zip(missed, records, strict=True)}
+            yield dict.fromkeys(gone) | dict(zip(missed, records, strict=True))
 
     async def keys(self, bucket: Bucket) -> list[str]:
         """The server lists 100,000 at a time, and takes about a second for that many."""
@@ -148,7 +167,7 @@ class JetStreamBus:
             while True:
                 asked = {"subjects_filter": ">", "offset": len(subjects)}
                 try:
-                    info = await _api(client, f"STREAM.INFO.KV_{name}", asked)
+                    info = await api(client, f"STREAM.INFO.KV_{name}", asked)
                 except NotFoundError:
                     return []
                 subjects += info["state"].get("subjects") or ()
@@ -158,15 +177,17 @@ class JetStreamBus:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def _count(self, name: str) -> int:
+    async def _stream(self, name: str) -> tuple[LogInfo, int]:
+        """With its number of messages."""
         async with self._connection.use() as client:
-            return int((await _api(client, f"STREAM.INFO.KV_{name}"))["state"]["messages"])
+            info = await api(client, f"STREAM.INFO.{name}")
+        return LogInfo(info["config"].get("description", ""), info["state"]["last_seq"]), info["state"]["messages"]
 
     async def _latest(self, name: str, key: str) -> Record | None:
         """From the leader. A replica that answers a direct get or feeds a consumer may lack the engine's last write."""
         async with self._connection.use() as client:
             try:
-                reply = await _api(client, f"STREAM.MSG.GET.KV_{name}", {"last_by_subj": f"$KV.{name}.{key}"})
+                reply = await api(client, f"STREAM.MSG.GET.KV_{name}", {"last_by_subj": f"$KV.{name}.{key}"})
             except NotFoundError as error:
                 if error.err_code == _NO_MESSAGE:
                     return None
@@ -179,8 +200,8 @@ class JetStreamBus:
         shared = {
             "storage": "file",
             "num_replicas": self._settings.replicas,
-            "max_age": int(retention * _NANO),
-            "duplicate_window": int(min(port.DUPLICATE_WINDOW, retention) * _NANO),
+            "max_age": int(retention * NANO),
+            "duplicate_window": int(min(port.DUPLICATE_WINDOW, retention) * NANO),
         }
         events: dict[str, Any] = {
             "name": self._prefix,
@@ -199,7 +220,7 @@ class JetStreamBus:
                 # With roll-ups, the right to write one key is the right to empty the bucket.
                 "allow_rollup_hdrs": False,
                 "deny_delete": True,
-                "max_age": int((port.lifetime(bucket, retention) or 0) * _NANO),
+                "max_age": int((port.lifetime(bucket, retention) or 0) * NANO),
                 "max_msg_size": port.LARGEST_RECORD.get(bucket, -1),
             }
             for bucket in get_args(Bucket)
@@ -208,82 +229,20 @@ class JetStreamBus:
 
     async def _store(self, subject: str, payload: bytes, headers: dict[str, str] | None) -> int:
         async with self._connection.use() as client:
-            return int((await _request(client, self._root + subject, payload, headers))["seq"])
+            return int((await request(client, self._root + subject, payload, headers))["seq"])
 
-    async def _consume(self, stream: str, prefix: str, config: dict[str, Any]) -> AsyncGenerator[Batch]:
-        """Pull through a throw-away consumer. The caller remembers its position, so nothing is acknowledged.
-
-        The client's own `fetch` cannot distinguish an idle stream from a lost server, and an engine must.
-
-        The server's count of pending messages can be too high: 2.9 keeps one in it that is removed before its delivery.
-        So past the number that was there at first, requests ask the server to say when it runs dry.
-        """
-        config = config | {"ack_policy": "none", "mem_storage": True, "num_replicas": 1}
-        config["inactive_threshold"] = 30 * _NANO
-        async with self._connection.use() as client:
-            consumer = await _api(client, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
-            path = f"{stream}.{consumer['name']}"
-            pulls = Pulls(client, path)
-            position, delivered, pending = 0, 0, consumer["num_pending"]
-            try:
-                if not pending:
-                    yield Batch([], at_end=True)
-                while True:
-                    async with deadline():
-                        messages = await pulls.next(no_wait=pending > 0 and delivered >= consumer["num_pending"])
-                    entries = []
-                    for message in messages:
-                        if not message.reply:
-                            if (status := (message.headers or {}).get("Status")) not in _NO_MORE:
-                                raise self._connection.failure(f"reading was interrupted (status {status})")
-                            if pulls.ran_dry(message):
-                                pending = 0
-                            elif pending and len(messages) == 1:
-                                # Either the count is wrong, or the server was too slow to answer.
-                                pending = await _count_pending(client, stream, config, position)
-                            continue
-                        position, number, stored, pending = _receipt(message)
-                        delivered += 1
-                        if number != delivered:
-                            raise self._connection.failure("a message went missing in transit")
-                        subject = message.subject[len(prefix) :]
-                        entries.append(Entry(position, subject, message.data, stored / _NANO, _other_bytes(message)))
-                    yield Batch(entries, at_end=not pending)
-            finally:
-                with suppress(nats.errors.Error, OSError):
-                    async with deadline():
-                        await pulls.close()
-
-
-async def _count_pending(client: Client, stream: str, config: dict[str, Any], after: int) -> int:
-    """A new consumer's count is right."""
-    if after:
-        if (await _api(client, f"STREAM.INFO.{stream}"))["state"]["last_seq"] == after:
-            return 0
-        config = config | {"deliver_policy": "by_start_sequence", "opt_start_seq": after + 1}
-    consumer = await _api(client, f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
-    await _api(client, f"CONSUMER.DELETE.{stream}.{consumer['name']}")
-    return int(consumer["num_pending"])
-
-
-def _receipt(message: Msg) -> list[int]:
-    """Stream position, delivery number, time and messages left, from either form of the reply subject."""
-    tokens = message.reply.split(".")
-    return [int(token) for token in (tokens[5:9] if len(tokens) == 9 else tokens[7:11])]
-
-
-def _other_bytes(message: Msg) -> int:
-    """The server gives the size of a payload that it leaves out. A publisher may have set that header to anything."""
-    if not (headers := message.headers):
-        return 0
-    left_out = headers.get("Nats-Msg-Size", "")
-    is_size = not message.data and left_out.isdecimal() and len(left_out) < 10
-    return sum(map(len, (*headers, *headers.values()))) + (int(left_out) if is_size else 0)
+    async def _consume(self, stream: str, prefix: str, after: int, **config: Any) -> AsyncGenerator[Batch]:
+        async with (
+            self._connection.use() as client,
+            aclosing(consumer.consume(client, stream, prefix, after, config, self._connection.failure)) as batches,
+        ):
+            async for batch in batches:
+                yield batch
 
 
 async def _delete(client: Client, stream: str, position: int) -> None:
     try:
-        await _api(client, f"STREAM.MSG.DELETE.{stream}", {"seq": position, "no_erase": True})
+        await api(client, f"STREAM.MSG.DELETE.{stream}", {"seq": position, "no_erase": True})
     except APIError as error:
         # One of the codes also stands for other failures.
         if error.err_code not in _DELETE_FAILED or "found" not in str(error.description):
@@ -293,26 +252,14 @@ async def _delete(client: Client, stream: str, position: int) -> None:
 async def _found_or_created(client: Client, wanted: dict[str, Any]) -> dict[str, Any]:
     """A stream's configuration. Its description is its identity, as the server's `created` can change at a restart."""
     try:
-        info = await _api(client, f"STREAM.INFO.{wanted['name']}")
+        info = await api(client, f"STREAM.INFO.{wanted['name']}")
     except NotFoundError:
         try:
             config = wanted | {"description": f"{_MARK}, {uuid.uuid4()}"}
-            info = await _api(client, f"STREAM.CREATE.{wanted['name']}", config)
+            info = await api(client, f"STREAM.CREATE.{wanted['name']}", config)
         except APIError as error:
             if error.err_code != _NAME_IN_USE:
                 raise
             # Another engine was quicker.
-            info = await _api(client, f"STREAM.INFO.{wanted['name']}")
+            info = await api(client, f"STREAM.INFO.{wanted['name']}")
     return dict(info["config"])
-
-
-async def _api(client: Client, call: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-    return await _request(client, f"$JS.API.{call}", json.dumps(body).encode() if body else b"")
-
-
-async def _request(client: Client, subject: str, body: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
-    async with deadline():
-        reply: dict[str, Any] = json.loads((await client.request(subject, body, TIMEOUT, headers=headers)).data)
-    if "error" in reply:
-        APIError.from_error(reply["error"])
-    return reply

@@ -1,7 +1,7 @@
 """What every bus provides. tests/bus/test_contract.py checks both backends."""
 
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from gpu_watchdog.config.settings import Settings
@@ -60,7 +60,8 @@ class ConflictError(BusError):
     """A record's revision was not the expected one."""
 
 
-@dataclass(frozen=True, slots=True)
+# Not frozen, like `Record`: that takes three times as long to build, and a reader builds one for each message.
+@dataclass(slots=True)
 class Entry:
     position: int
     subject: str
@@ -76,11 +77,24 @@ class Batch:
     at_end: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Record:
     value: bytes
     revision: int
     time: float
+
+
+Changes = dict[str, Record | None]
+"""By key. None is for a record that is gone, or empty."""
+
+
+@dataclass
+class Cursor:
+    """What a reader has of a bucket. The bus keeps it up to date."""
+
+    identity: str = ""
+    position: int = 0
+    versions: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +125,9 @@ class Bus(Protocol):
         On a quiet log an empty batch comes every IDLE_SECONDS or so, as proof that the bus is there.
         """
 
+    async def position_before(self, moment: float) -> int:
+        """Every entry past this position was stored at that time or later, and no other was."""
+
     async def delete(self, positions: Sequence[int]) -> None:
         """Remove these entries, if they are still there. Only the engine has the right."""
 
@@ -121,6 +138,9 @@ class Bus(Protocol):
 
     async def records(self, bucket: Bucket) -> dict[str, Record]:
         """All of a bucket. A record that is not rewritten expires: see `lifetime`."""
+
+    def changes(self, bucket: Bucket, cursor: Cursor) -> AsyncGenerator[Changes]:
+        """What a reader lacks of the bucket as it is now, in parts. After a failure it can go on with that cursor."""
 
     async def keys(self, bucket: Bucket) -> list[str]:
         """Empty if no engine has created the bucket. A key may be listed whose record was deleted by hand."""

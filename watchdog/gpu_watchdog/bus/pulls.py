@@ -24,7 +24,8 @@ class Pulls:
         self._client = client
         self._consumer = consumer
         self._inbox = client.new_inbox()
-        self._queue: asyncio.Queue[Msg] = asyncio.Queue()
+        self._arrived: list[Msg] = []
+        self._has_arrived = asyncio.Event()
         self._subscription: Subscription | None = None
         self._requests = self._pending = 0
         self._expires = self._overdue = 0.0
@@ -37,13 +38,13 @@ class Pulls:
         """
         messages: list[Msg] = []
         while not messages:
-            if self._queue.empty() and (self._pending <= 0 or asyncio.get_running_loop().time() >= self._overdue):
+            if not self._arrived and (self._pending <= 0 or asyncio.get_running_loop().time() >= self._overdue):
                 await self._ask(no_wait)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(self._overdue):
-                    messages.append(await self._queue.get())
-            messages += [self._queue.get_nowait() for _ in range(self._queue.qsize())]
-            messages = [message for message in messages if self._take(message)]
+                    await self._has_arrived.wait()
+            self._has_arrived.clear()
+            messages, self._arrived = [message for message in self._arrived if self._take(message)], []
         self._answered = True
         return messages
 
@@ -60,6 +61,10 @@ class Pulls:
     def _reply_subject(self) -> str:
         """Each request has its own, so that the late end of one is not taken for the end of the next."""
         return f"{self._inbox}.{self._requests}"
+
+    async def _receive(self, message: Msg) -> None:
+        self._arrived.append(message)
+        self._has_arrived.set()
 
     def _take(self, message: Msg) -> bool:
         """False for a status that only means that we must ask again."""
@@ -78,7 +83,7 @@ class Pulls:
     async def _ask(self, no_wait: bool) -> None:
         if not self._subscription:
             replies = f"{self._inbox}.*"
-            self._subscription = await self._client.subscribe(replies, cb=self._queue.put, pending_bytes_limit=2**30)
+            self._subscription = await self._client.subscribe(replies, cb=self._receive, pending_bytes_limit=2**30)
         self._requests, self._pending = self._requests + 1, port.BATCH
         now = asyncio.get_running_loop().time()
         self._expires, self._overdue = now + port.IDLE_SECONDS, now + port.IDLE_SECONDS * _OVERDUE

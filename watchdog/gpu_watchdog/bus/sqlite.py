@@ -17,7 +17,9 @@ from gpu_watchdog.bus.port import (
     Batch,
     Bucket,
     BusError,
+    Changes,
     ConflictError,
+    Cursor,
     DamagedError,
     Entry,
     LogInfo,
@@ -41,6 +43,7 @@ BEGIN IMMEDIATE;
 CREATE TABLE IF NOT EXISTS log (
     position INTEGER PRIMARY KEY AUTOINCREMENT, subject TEXT, payload BLOB, time REAL, id TEXT, node TEXT);
 CREATE INDEX IF NOT EXISTS log_by_id ON log (id);
+CREATE INDEX IF NOT EXISTS log_by_node ON log (node);
 CREATE INDEX IF NOT EXISTS log_by_time ON log (time);
 CREATE TABLE IF NOT EXISTS records (
     bucket TEXT, key TEXT, value BLOB, revision INTEGER, time REAL, PRIMARY KEY (bucket, key));
@@ -82,16 +85,12 @@ class SqliteBus:
 
     async def read(self, after: int = 0, node: str | None = None, payloads: bool = True) -> AsyncGenerator[Batch]:
         columns = "payload, time" if payloads else "x'', time, length(payload)"
+        whose = "node = ?" if node else "? IS NULL"
+        query = f"SELECT position, subject, {columns} FROM log WHERE position > ? AND {whose} ORDER BY position LIMIT ?"
         quiet_until = 0.0
         while True:
             appended = self._appended
-            rows = await self._select(
-                f"SELECT position, subject, {columns} FROM log"
-                " WHERE position > ? AND node = ifnull(?, node) ORDER BY position LIMIT ?",
-                after,
-                node and escape(node),
-                port.BATCH,
-            )
+            rows = await self._select(query, after, escape(node) if node else None, port.BATCH)
             at_end = len(rows) < port.BATCH
             if rows or time.monotonic() >= quiet_until:
                 after = rows[-1][0] if rows else after
@@ -102,6 +101,11 @@ class SqliteBus:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await appended.wait()
+
+    async def position_before(self, moment: float) -> int:
+        last = (await self.info()).last
+        query = "SELECT ifnull(min(position) - 1, ?) FROM log INDEXED BY log_by_time WHERE time >= ?"
+        return int((await self._select(query, last, moment))[0][0])
 
     async def delete(self, positions: Sequence[int]) -> None:
         await self._run(lambda db: db.executemany("DELETE FROM log WHERE position = ?", zip(positions)))
@@ -127,6 +131,13 @@ class SqliteBus:
 
     async def records(self, bucket: Bucket) -> dict[str, Record]:
         return await self._records(bucket, None)
+
+    async def changes(self, bucket: Bucket, cursor: Cursor) -> AsyncGenerator[Changes]:
+        """It reads the whole bucket, which is one machine's."""
+        records, known = await self.records(bucket), cursor.versions
+        cursor.versions = {key: record.time for key, record in records.items()}
+        changed = {key: each if each.value else None for key, each in records.items() if known.get(key) != each.time}
+        yield dict.fromkeys(known.keys() - records.keys()) | changed
 
     async def keys(self, bucket: Bucket) -> list[str]:
         rows = await self._select("SELECT key FROM records WHERE bucket = ? AND time > ?", bucket, self._oldest(bucket))

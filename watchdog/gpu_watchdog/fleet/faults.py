@@ -4,7 +4,6 @@ from collections.abc import Container, Iterable
 from datetime import UTC, datetime
 
 from gpu_watchdog.bus.port import Bus
-from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.engine.core.fault_text import Summary, step_for_outbreak
 from gpu_watchdog.engine.core.faults import adopt_incidents
 from gpu_watchdog.engine.core.status_text import FOREIGN, OUTAGE, is_moot
@@ -16,9 +15,8 @@ from gpu_watchdog.model.events.base import SEVERITIES, Severity
 from gpu_watchdog.model.faults import Fault, is_outbreak, scope_of, waves
 from gpu_watchdog.model.state import State
 from gpu_watchdog.model.subjects import FLEET
-from gpu_watchdog.store.records import read_record
+from gpu_watchdog.store.records import read_some
 
-_READS_AT_ONCE = 32
 _UNTRIED = ("would cordon", "waiting for budget", "running a command", "would run a command", OUTAGE)
 
 
@@ -70,8 +68,8 @@ async def read_faults(bus: Bus, state: State, now: float) -> Views:
     """Looks up in the scheduler's view those nodes that seem to take jobs."""
     faults, outbreaks = list_faults(state, now)
     names = sorted({each.node for each in faults if each.takes_jobs})
-    found = await call_for_each(names, lambda name: read_record(bus, "allocations", name, Allocation), _READS_AT_ONCE)
-    cordoned = {name for name, stored in zip(names, found, strict=True) if stored and stored.value.cordoned}
+    found = await read_some(bus, "allocations", names, Allocation)
+    cordoned = {name for name, stored in found.items() if stored.value.cordoned}
     return list_faults(state, now, cordoned) if cordoned else (faults, outbreaks)
 
 

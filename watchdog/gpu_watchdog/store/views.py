@@ -1,6 +1,7 @@
 """The fleet as the agents, the scheduler and the engine each report it, and whether each view is current."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpu_watchdog.bus.port import Bus, Record
@@ -10,7 +11,7 @@ from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.state import NodeState, State
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import format_duration
-from gpu_watchdog.store.records import Stored, decode, read_records
+from gpu_watchdog.store.records import Mirror, Stored, decode, read_records
 from gpu_watchdog.store.state_store import Head, read_state
 
 SURVEY = FLEET
@@ -20,7 +21,7 @@ SURVEY = FLEET
 _OLDEST_REPORT = 200.0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DriverView:
     report: NodeCards
     age: float
@@ -71,12 +72,18 @@ def driver_view(report: Stored[NodeCards], beat: Stored[Heartbeat] | None, now: 
     return DriverView(report.value, max(now - seen, 0), doubt)
 
 
-async def read_drivers(bus: Bus, now: float) -> dict[str, DriverView]:
-    beats, reports = await read_records(bus, "heartbeats", Heartbeat), await read_records(bus, "reports", NodeCards)
+def driver_views(
+    reports: Mapping[str, Stored[NodeCards]], beats: Mapping[str, Stored[Heartbeat]], now: float
+) -> dict[str, DriverView]:
     return {name: driver_view(report, beats.get(name), now) for name, report in reports.items()}
 
 
-async def read_scheduler(bus: Bus, now: float) -> SchedulerView:
+async def read_drivers(bus: Bus, now: float) -> dict[str, DriverView]:
+    beats = await read_records(bus, "heartbeats", Heartbeat)
+    return driver_views(await read_records(bus, "reports", NodeCards), beats, now)
+
+
+async def read_scheduler(bus: Bus, now: float, mirror: Mirror[Allocation] | None = None) -> SchedulerView:
     # First, since it is written last: the nodes' records are then at least as new.
     if (record := await bus.get("allocations", SURVEY)) is None:
         return SchedulerView()
@@ -88,7 +95,8 @@ async def read_scheduler(bus: Bus, now: float) -> SchedulerView:
         return SchedulerView(survey.scheduler, doubt="the scheduler has not been read", problem=survey.problem)
     age = max(now - record.time, 0) + survey.age
     doubt = f"the scheduler's view is {format_duration(age)} old" if age > survey.good_for else None
-    nodes = {name: each.value for name, each in (await read_records(bus, "allocations", Allocation, SURVEY)).items()}
+    stored = await (mirror or Mirror("allocations", Allocation, SURVEY)).catch_up(bus)
+    nodes = {name: each.value for name, each in stored.items()}
     return SchedulerView(survey.scheduler, nodes, age, doubt, survey.problem)
 
 
