@@ -19,7 +19,7 @@ from gpu_watchdog.fleet.filters import Selection, find_card, parse_moment, parse
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.text import one_line, stamp
-from gpu_watchdog.store.history import read_events
+from gpu_watchdog.store.history import position_since, read_events
 from gpu_watchdog.store.views import read_engine
 
 
@@ -74,7 +74,9 @@ def events(
         read = shown = 0
         if output is Format.CSV:
             print_csv(("time", "node", "type", "summary", "id", "data"))
-        async with aclosing(read_events(bus, node=node, follow=follow)) as history:
+        # Which events are about a GPU depends on the earlier ones.
+        after = await position_since(bus, since) if since and not selection.gpu else 0
+        async with aclosing(read_events(bus, node=node, follow=follow, after=after)) as history:
             async for event in history:
                 read += 1
                 if (not names or event.node in names) and selection.takes(event):

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from datetime import datetime
 
 from gpu_watchdog.bus.port import Bus, BusError, Entry
 from gpu_watchdog.logs import log
@@ -16,6 +17,23 @@ def event_in(entry: Entry) -> Event | None:
     except BadEventError as error:
         log.warning("skipped a bad message", subject=entry.subject[:300], position=entry.position, problem=str(error))
         return None
+
+
+async def position_since(bus: Bus, moment: datetime) -> int:
+    """Where to start reading for the events from `moment` on. An event is stored after its time, and never before.
+
+    If the entry before that place says otherwise, the bus's clock is behind, and all must be read.
+    """
+    if not (position := await bus.position_before(max(moment.timestamp(), 0))):
+        return 0
+    async with aclosing(bus.read(position - 1)) as batches:
+        async for batch in batches:
+            for entry in batch.entries[:1]:
+                event = event_in(entry) if entry.position == position else None
+                return 0 if event and event.time >= moment else position
+            if batch.at_end:
+                break
+    return position
 
 
 async def read_events(
