@@ -123,7 +123,7 @@ def test_a_reader_that_hangs_holds_up_no_call_and_its_last_answer_runs_out(monke
     answers, released = [api.NodeHealth("n1", "healthy", False, None)], threading.Event()
     monkeypatch.setenv("GPU_WATCHDOG_STATE_DIR", str(tmp_path))
     monkeypatch.setattr(health_cache, "read_node_health", read)
-    monkeypatch.setattr(health_cache.NodeStates, "catch_up", catch_up)
+    monkeypatch.setattr(health_cache.StateMirror, "catch_up", catch_up)
     try:
         assert gpu_watchdog.node_health("n1").level == "healthy"
         monkeypatch.setattr(health_cache, "FIRST_WAIT", 0.01)

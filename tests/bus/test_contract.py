@@ -8,7 +8,7 @@ from contextlib import aclosing
 import pytest
 
 from gpu_watchdog.bus import port
-from gpu_watchdog.bus.port import BATCH, BusError, ConflictError
+from gpu_watchdog.bus.port import BATCH, BusError, ConflictError, Cursor
 from support.parts import eventually
 
 
@@ -77,6 +77,48 @@ async def test_records_keep_the_latest_value_for_each_key(bus):
     found = await bus.records("reports")
     assert {key: record.value for key, record in found.items()} == {"n1": b"new", "n=2E2": b"other"}
     assert found["n1"].revision == revision
+
+
+async def changes(bus, cursor):
+    return {
+        key: record and record.value async for part in bus.changes("reports", cursor) for key, record in part.items()
+    }
+
+
+async def test_a_cursor_gets_each_change_once(bus):
+    cursor = Cursor()
+    assert await changes(bus, cursor) == {}
+    for key in "abc":
+        await bus.put("reports", key, b"1")
+    assert await changes(bus, cursor) == dict.fromkeys("abc", b"1")
+    assert await changes(bus, cursor) == {}
+    for key, value in (("a", b"2"), ("a", b"3"), ("b", b""), ("d", b"1")):
+        await bus.put("reports", key, value)
+    assert await changes(bus, cursor) == {"a": b"3", "b": None, "d": b"1"}
+    assert await changes(bus, cursor) == {}
+
+
+async def test_a_cursor_hears_of_a_record_that_has_expired(bus_config, connect):
+    brief, cursor = connect(bus_config | {"bus": bus_config.get("bus", {}) | {"retention": "2s"}}), Cursor()
+    await brief.prepare()
+    await brief.put("reports", "old", b"1")
+    assert await changes(brief, cursor) == {"old": b"1"}
+
+    async def has_expired():
+        await brief.put("reports", "new", b"1")
+        return await brief.keys("reports") == ["new"]
+
+    await eventually(has_expired)
+    assert await changes(brief, cursor) == {"old": None, "new": b"1"}
+
+
+async def test_a_time_leads_to_a_position(bus):
+    assert await bus.position_before(time.time()) == 0
+    for number in range(3):
+        await bus.append("events.n1.ecc.errors", b"x", str(number))
+        await asyncio.sleep(0.01)
+    times = [0, *(entry.time + 0.001 for entry in await everything(bus)), time.time() + 3600]
+    assert [await bus.position_before(moment) for moment in times] == [0, 1, 2, 3, 3]
 
 
 async def test_compare_and_set_has_one_winner(bus, bus_config, connect):

@@ -3,12 +3,14 @@
 import asyncio
 import json
 import random
+from contextlib import aclosing
+from itertools import count
 
 import nats
 import pytest
 
 from gpu_watchdog.bus import consumer
-from gpu_watchdog.bus.port import BATCH, IDLE_SECONDS
+from gpu_watchdog.bus.port import BATCH, IDLE_SECONDS, Cursor
 from gpu_watchdog.bus.pulls import Pulls
 
 KEYS = [f"n{number}" for number in range(3 * BATCH)]
@@ -84,14 +86,58 @@ async def test_a_key_that_is_purged_during_a_read_costs_no_other(filled, nats_se
 @pytest.mark.parametrize("late", [1, 2])
 async def test_a_request_that_expires_unserved_does_not_cut_a_bucket_short(filled, monkeypatch, late):
     """As on a server that pauses. From 2.10 on, the answer is the same as at the end of the stream."""
-    publish = nats.NATS.publish
+    publish, pulls = nats.NATS.publish, count(1)
 
     async def expire(client, subject, payload=b"", reply="", **options):
-        if ".MSG.NEXT." in subject and reply.endswith(f".{late}"):
+        if ".MSG.NEXT." in subject and next(pulls) == late:
             payload = json.dumps(json.loads(payload) | {"expires": 1}).encode()
             # No answer can come before a real request has expired.
             await asyncio.sleep(IDLE_SECONDS)
         await publish(client, subject, payload, reply, **options)
 
     monkeypatch.setattr(nats.NATS, "publish", expire)
+    # Key by key, the rest of a large fleet's bucket would take a quarter of an hour.
+    monkeypatch.setattr(filled, "get", None)
     assert set(await filled.records("heartbeats")) == set(KEYS)
+
+
+async def test_a_first_read_does_not_chase_the_writers_once_it_has_every_key(filled, monkeypatch):
+    before_each_pull(monkeypatch, lambda number: write(filled, KEYS[: (number - 1) * BATCH]))
+    assert sum([len(part) async for part in filled.changes("heartbeats", Cursor())]) == len(KEYS)
+
+
+async def test_a_reader_that_has_fallen_behind_the_writers_keeps_no_old_record(filled, monkeypatch):
+    cursor, order = Cursor(), random.Random(1)
+    found = {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    await write(filled, KEYS)
+    before_each_pull(monkeypatch, lambda _: write(filled, order.sample(KEYS, len(KEYS))))
+    found |= {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    assert min(record.revision for record in found.values()) > len(KEYS)
+
+
+async def test_a_cursor_starts_again_in_a_bucket_that_was_created_anew(filled):
+    cursor = Cursor()
+    found = {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    await filled.destroy()
+    await filled.prepare()
+    await write(filled, others := [f"other-{key}" for key in (*KEYS, "more")])
+    found |= {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    assert {key for key, record in found.items() if record} == set(others)
+
+
+async def test_a_purge_during_a_read_of_the_log_does_not_keep_it_from_the_end(filled, nats_server, monkeypatch):
+    await asyncio.gather(*(filled.append(f"events.{key}.ecc.errors", b"x", key) for key in KEYS))
+
+    async def purge_one(number):
+        if number == 2:
+            async with await nats.connect(nats_server.url) as client:
+                await client.jetstream().purge_stream("gpuwatchdog", subject=f"gpuwatchdog.events.{KEYS[BATCH + 1]}.>")
+
+    before_each_pull(monkeypatch, purge_one)
+    read = 0
+    async with aclosing(filled.read()) as batches:
+        async for batch in batches:
+            read += len(batch.entries)
+            if batch.at_end:
+                break
+    assert read == len(KEYS) - 1

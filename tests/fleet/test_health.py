@@ -9,11 +9,11 @@ from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.fleet.check import judge_poll
 from gpu_watchdog.fleet.explain import explain_node
 from gpu_watchdog.fleet.health import worst
-from gpu_watchdog.fleet.inventory import list_gpus
+from gpu_watchdog.fleet.inventory import list_gpus, read_inventory
 from gpu_watchdog.fleet.node_health import read_node_health
 from gpu_watchdog.fleet.status import engine_summary
 from gpu_watchdog.model.records import Report
-from gpu_watchdog.store.node_states import NodeStates
+from gpu_watchdog.store.state_mirror import StateMirror
 from gpu_watchdog.store.views import read_engine
 from gpu_watchdog.web.picture import Picture
 from support.events import pci
@@ -31,9 +31,9 @@ def verdicts(connect, tmp_path):
         report = Report(node="n1", time=datetime.now(UTC), gpus=[{"gpu": {"pci": pci(0)}}])
         await bus.put("reports", "n1", report.model_dump_json().encode())
         explained, (row,) = await explain_node(bus, "n1", now), await list_gpus(bus)
-        assert (await Picture.take(bus)).nodes["n1"]["health"] == explained.health
+        assert (await Picture.take(await read_inventory(bus), now)).nodes["n1"]["health"] == explained.health
         assert f"  Health         1 {explained.health}" in await engine_summary(bus, await read_engine(bus), now)
-        await (states := NodeStates()).catch_up(bus)
+        await (states := StateMirror()).catch_up(bus)
         for_a_job = await read_node_health(bus, states, "n1")
         assert (for_a_job.level, for_a_job.should_checkpoint) == (explained.health, explained.health == "critical")
         assert bool(for_a_job.reason) == (explained.health != "healthy")

@@ -13,7 +13,7 @@ import pytest
 
 from gpu_watchdog.bus.port import Bucket, BusError, publish
 from gpu_watchdog.fleet.node_health import read_node_health
-from gpu_watchdog.store.node_states import NodeStates
+from gpu_watchdog.store.state_mirror import StateMirror
 from gpu_watchdog.store.state_store import read_state
 from support.events import event
 from support.parts import eventually
@@ -66,7 +66,7 @@ async def test_every_role_does_its_work_through_the_real_commands(secure, cli, f
     gpu.lose()
     assert (await heard.next_msg(30)).subject == "gpuwatchdog.decisions.n2=2Eexample.node.cordoned"
     assert [row["rule"] for row in cli.json("status", config=reader)] == ["gpu-lost"]
-    await (states := NodeStates()).catch_up(as_reader := secure.bus("reader"))
+    await (states := StateMirror()).catch_up(as_reader := secure.bus("reader"))
     assert (await read_node_health(as_reader, states, "n2.example")).should_checkpoint
     web = cli.start("web", "--listen", "127.0.0.1:0", config=reader)
     url = (await eventually(lambda: re.search(r"http://127.0.0.1:\d+", web.log)))[0]

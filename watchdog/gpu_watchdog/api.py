@@ -67,7 +67,7 @@ def gpu_configuration(
     async def read() -> list[GpuInfo]:
         bus = open_bus(_settings(config))
         try:
-            rows = wanted.select(await list_gpus(bus, cast(Source, view)))
+            rows = await list_gpus(bus, cast(Source, view), wanted)
         finally:
             await bus.close()
         for row in rows:

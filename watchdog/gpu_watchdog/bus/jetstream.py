@@ -117,7 +117,7 @@ class JetStreamBus:
         return {key: record for key, record in found.items() if record}
 
     async def changes(self, bucket: Bucket, cursor: Cursor) -> AsyncGenerator[Changes]:
-        """A consumer is quick but can miss keys, which are then read one by one. That is a hundred times as slow.
+        """A consumer is quick but can miss keys, which are then read one by one. In a large bucket that is slow.
 
         A key that is rewritten moves to the end, where a slow reader never gets. During a burst of rewrites the server
         may say too early that nothing is pending. After a purge, 2.9 skips what is left.
@@ -129,7 +129,7 @@ class JetStreamBus:
             known.clear()
             cursor.identity, cursor.position = log.identity, 0
             yield dict.fromkeys(gone)
-        # A replica may lack the engine's last write. And its records go together, so they are read to the end.
+        # A replica may lack the engine's last write.
         newest = await self._latest(name, ">") if bucket == "engine" else None
         read, goal, seen, at_end = 0, newest.revision if newest else 0, set[str](), True
         if cursor.position < log.last:
@@ -145,7 +145,7 @@ class JetStreamBus:
                     seen.update(part)
                     read += len(batch.entries)
                     yield part
-                    at_end = batch.at_end or (not newest and cursor.position >= log.last and len(seen) >= count)
+                    at_end = batch.at_end or (cursor.position >= log.last and len(seen) >= count)
                     if cursor.position >= goal and (at_end or read > 2 * count):
                         break
             count = (await self._stream(f"KV_{name}"))[1]

@@ -6,6 +6,7 @@ import re
 import sys
 from dataclasses import replace
 from functools import lru_cache
+from itertools import chain
 from operator import itemgetter
 from typing import Annotated, Literal
 
@@ -16,9 +17,10 @@ from gpu_watchdog.cli.output import Columns, Row, print_rows
 from gpu_watchdog.config.problems import ConfigError, unknown
 from gpu_watchdog.config.settings import load_settings
 from gpu_watchdog.fleet import totals
-from gpu_watchdog.fleet.inventory import Source, announce, read_inventory, remarks, wait_for
+from gpu_watchdog.fleet.inventory import Inventory, Source, read_inventory
 from gpu_watchdog.fleet.rows import FIELDS
 from gpu_watchdog.fleet.selection import Wanted, any_of, parse_memory
+from gpu_watchdog.fleet.waiting import announce, remarks, wait_for
 from gpu_watchdog.model.actions import ActionError
 from gpu_watchdog.model.text import format_duration, one_line, plural
 from gpu_watchdog.schedulers import resource
@@ -71,10 +73,10 @@ def gpus(
         raise typer.BadParameter("the name is empty", param_hint="--user")
     # Nothing here forms a cycle, and on a large fleet garbage collection takes longer than the work.
     gc.disable()
-    inventory = on_bus(config, read_inventory)
-    everything = inventory.rows(source)
-    rows = wanted.select(everything)
-    empty = f"None of the {plural(len(everything), 'GPU')} fits." if everything else "No GPU has been reported."
+    inventory = on_bus(config, lambda bus: read_inventory(bus, wanted))
+    rows = inventory.select(wanted, source)
+    first = next(rows, None)
+    rows, empty = (chain([first], rows), "") if first else (rows, _why_none(inventory, source))
     if by == "gpu":
         print_rows(rows, output, FIELDS, _GPU_COLUMNS, empty)
     elif by == "node":
@@ -82,10 +84,18 @@ def gpus(
     elif by == "sku":
         print_rows(totals.by_sku(rows), output, totals.SKU_FIELDS, _SKU_COLUMNS, empty)
     else:
-        empty = f"No process or job is known on the {plural(len(rows), 'GPU')}." if rows else empty
-        print_rows(totals.by_process(rows, wanted.users), output, totals.PROCESS_FIELDS, _PROCESS_COLUMNS, empty)
+        every = list(rows)
+        empty = empty or f"No process or job is known on the {plural(len(every), 'GPU')}."
+        print_rows(totals.by_process(every, wanted.users), output, totals.PROCESS_FIELDS, _PROCESS_COLUMNS, empty)
     for remark in filter(None, (inventory.misspelt(wanted.nodes), inventory.caveat(source))):
         _remark(remark)
+
+
+def _why_none(inventory: Inventory, source: Source) -> str:
+    if inventory.unread:
+        return "None of the GPUs fits."
+    count = inventory.count(source)
+    return f"None of the {plural(count, 'GPU')} fits." if count else "No GPU has been reported."
 
 
 def read_filters(

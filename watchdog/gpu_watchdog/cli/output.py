@@ -21,15 +21,16 @@ Row = Mapping[str, Any]
 Columns = Mapping[str, Callable[[Row], object]]
 
 
-def print_rows(rows: Sequence[Row], output: Format, fields: Sequence[str], columns: Columns, empty: str) -> None:
+def print_rows(rows: Iterable[Row], output: Format, fields: Sequence[str], columns: Columns, empty: str) -> None:
     """JSON and CSV have the `fields` as they are; the table has `columns`, worded for people."""
     if output is Format.JSON:
-        print(json.dumps(rows, indent=None if len(rows) > 1000 else 2))
+        print(json.dumps(every := list(rows), indent=None if len(every) > 1000 else 2))
     elif output is Format.CSV:
-        for values in (fields, *([row[field] for field in fields] for row in rows)):
-            print_csv(values)
-    elif rows:
-        print_table(list(columns), [[cell(row) for cell in columns.values()] for row in rows])
+        print_csv(fields)
+        for row in rows:
+            print_csv([row[field] for field in fields])
+    elif cells := [[cell(row) for cell in columns.values()] for row in rows]:
+        print_table(list(columns), cells)
     else:
         print(empty)
 

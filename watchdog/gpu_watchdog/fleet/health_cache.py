@@ -22,7 +22,7 @@ from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.fleet.node_health import NodeHealth, NoSuchNodeError, read_node_health
-from gpu_watchdog.store.node_states import NodeStates
+from gpu_watchdog.store.state_mirror import StateMirror
 
 INTERVAL = 5.0
 FIRST_WAIT = 2.0
@@ -59,7 +59,7 @@ class HealthCache:
         self._said: set[str] = set(parent._said) if parent else set()
         self._bus: Bus | None = None
         self._settings: Settings | None = None
-        self._states = NodeStates()
+        self._states = StateMirror()
 
     def get(self, node: str) -> NodeHealth:
         entry = self._entries.get(node) or self._add(node)

@@ -1,24 +1,33 @@
-"""One row for each GPU, from the agents', the engine's and the scheduler's records; and waiting for free ones."""
+"""One row for each GPU, from the agents', the engine's and the scheduler's records."""
 
-import asyncio
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal
 
-from gpu_watchdog.bus.port import Bus, BusError
+from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.problems import unknown_node
-from gpu_watchdog.fleet.health import ON_ITS_NODE
 from gpu_watchdog.fleet.rows import NodeRows, Row
 from gpu_watchdog.fleet.selection import Wanted
-from gpu_watchdog.model.actions import ActionError, Notification, Receiver
-from gpu_watchdog.model.text import fold, listing, plural
-from gpu_watchdog.retry import Retry
-from gpu_watchdog.store.views import DriverView, EngineView, SchedulerView, read_drivers, read_engine, read_scheduler
+from gpu_watchdog.model.allocations import Allocation
+from gpu_watchdog.model.cards import NodeCards
+from gpu_watchdog.model.records import Heartbeat
+from gpu_watchdog.model.subjects import unescape
+from gpu_watchdog.model.text import plural
+from gpu_watchdog.store.records import Mirror, read_some
+from gpu_watchdog.store.state_mirror import StateMirror
+from gpu_watchdog.store.views import (
+    SURVEY,
+    DriverView,
+    EngineView,
+    SchedulerView,
+    driver_views,
+    labels_of,
+    read_scheduler,
+)
 
-_PAUSE = 1.0
-_ATTEMPTS = 4
-
+FEW = 256
+"""Up to so many nodes are quicker to fetch one by one than the whole of a larger fleet."""
 
 Source = Literal["all", "driver", "scheduler", "cuda", "nvidia", "tensorflow"]
 """The last two are MADlib's names. TensorFlow finds its GPUs through CUDA."""
@@ -39,18 +48,44 @@ class Inventory:
     drivers: dict[str, DriverView]
     scheduler: SchedulerView
     engine: EngineView
+    unread: frozenset[str] = frozenset()
+    """The nodes whose reports were not wanted."""
 
     def node(self, name: str) -> NodeRows:
         known = self.engine.state.nodes.get(name)
         return NodeRows(name, self.drivers.get(name), self.scheduler, known, bool(self.engine.leader))
 
-    def rows(self, source: Source = "all") -> list[dict[str, Any]]:
-        names = self.drivers.keys() | (self.scheduler.nodes if source == "scheduler" else ())
-        return [row for name in sorted(names) for row in _VIEWS[source](self.node(name))]
+    def names(self, source: Source = "all") -> list[str]:
+        return sorted(self.drivers.keys() | (self.scheduler.nodes if source == "scheduler" else ()))
+
+    def select(self, wanted: Wanted, source: Source = "all", names: Iterable[str] | None = None) -> Iterator[Row]:
+        """Building rows is most of the work, so it builds none for a node that plainly has no such GPUs."""
+        for name in self.names(source) if names is None else names:
+            driver = self.drivers.get(name)
+            # The scheduler's view may have other cards, and ignores what runs on them.
+            if name in self.unread or (driver and source != "scheduler" and not wanted.may_suit(driver.report.gpus)):
+                continue
+            if wanted.suits_node(name, (node := self.node(name)).labels):
+                yield from wanted.select(_VIEWS[source](node))
+
+    def count(self, source: Source) -> int:
+        """Of the GPUs that were read."""
+        if source in ("all", "driver"):
+            return sum(len(view.report.gpus) for view in self.drivers.values())
+        return sum(1 for _ in self.select(Wanted(), source))
+
+    def is_same(self, name: str, earlier: "Inventory") -> bool:
+        """Whether nothing but their ages can differ in the node's rows."""
+        return self._facts(name) == earlier._facts(name)
+
+    def _facts(self, name: str) -> tuple[object, ...]:
+        driver, scheduler = self.drivers.get(name), self.scheduler
+        own = driver and (driver.report, driver.doubt), scheduler.nodes.get(name), self.engine.state.nodes.get(name)
+        return own, scheduler.kind, scheduler.doubt, bool(self.engine.leader)
 
     def misspelt(self, nodes: Iterable[str]) -> str | None:
         """Says so if one of these is not in the fleet."""
-        known = self.drivers.keys() | self.scheduler.nodes.keys()
+        known = self.drivers.keys() | self.scheduler.nodes.keys() | self.unread
         if not (strangers := sorted(set(nodes) - known)):
             return None
         return unknown_node(strangers[0], known) + (f" (and {len(strangers) - 1:,} more)" if strangers[1:] else "")
@@ -72,62 +107,47 @@ class Inventory:
         return None
 
 
-async def read_inventory(bus: Bus) -> Inventory:
-    now = time.time()
-    drivers, scheduler, engine = await read_drivers(bus, now), await read_scheduler(bus, now), await read_engine(bus)
-    # The report of a node that has left the fleet, or changed its name, stays on the bus until it expires.
-    if engine.state.memos:
-        drivers = {name: view for name, view in drivers.items() if name in engine.state.nodes or not view.doubt}
-    return Inventory(drivers, scheduler, engine)
+class InventoryReader:
+    """Each reading after the first fetches only what has changed."""
 
+    def __init__(self, wanted: Wanted | None = None) -> None:
+        """In a large fleet it may leave out the nodes that `wanted` rules out."""
+        self._wanted = wanted
+        self._beats, self._reports = Mirror("heartbeats", Heartbeat), Mirror("reports", NodeCards)
+        self._allocations, self._state = Mirror("allocations", Allocation, SURVEY), StateMirror()
 
-async def list_gpus(bus: Bus, source: Source = "all") -> list[dict[str, Any]]:
-    return (await read_inventory(bus)).rows(source)
-
-
-async def wait_for(bus: Bus, wanted: Wanted, timeout: float | None, remark: Callable[[str], None]) -> list[Row]:
-    """Empty if the time ran out. It polls at least once, and once it has reached the bus it survives outages."""
-    deadline, said = time.monotonic() + (float("inf") if timeout is None else timeout), None
-    while True:
-        started = time.monotonic()
-        try:
-            inventory = await read_inventory(bus)
-        except BusError as error:
-            if said is None:
-                raise
-            status = f"Still waiting, but: {error}"
+    async def read(self, bus: Bus) -> Inventory:
+        now = time.time()
+        few, unread = await self._narrow(bus, now)
+        if unread:
+            beats = await read_some(bus, "heartbeats", few, Heartbeat)
+            reports = await read_some(bus, "reports", few, NodeCards)
         else:
-            if found := wanted.select(rows := inventory.rows()):
-                return found
-            exists = replace(wanted, free=False).select(rows)
-            hindrance = inventory.misspelt(wanted.nodes) or (None if exists else "no node has such GPUs at all.")
-            status = inventory.caveat() or (f"Waiting, but {hindrance}" if hindrance else "Waiting.")
-        if (now := time.monotonic()) >= deadline:
-            return []
-        if status != said:
-            remark(said := status)
-        # Each poll reads the whole fleet, so a large one is read less often.
-        await asyncio.sleep(min(max(_PAUSE, 3 * (now - started)), deadline - now))
+            beats, reports = await self._beats.catch_up(bus), await self._reports.catch_up(bus)
+        drivers = driver_views(reports, beats, now)
+        scheduler, engine = await read_scheduler(bus, now, self._allocations), await self._state.read_engine(bus)
+        # The report of a node that has left the fleet, or changed its name, stays on the bus until it expires.
+        if engine.state.memos:
+            drivers = {name: view for name, view in drivers.items() if name in engine.state.nodes or not view.doubt}
+        return Inventory(drivers, scheduler, engine, unread)
+
+    async def _narrow(self, bus: Bus, now: float) -> tuple[list[str], frozenset[str]]:
+        """The few nodes whose names and labels may fit, and the others. Both are empty if it is best to read all."""
+        wanted = self._wanted
+        if not (wanted and (wanted.nodes or wanted.labels)) or len(keys := await bus.keys("reports")) <= FEW:
+            return [], frozenset()
+        known = (await self._state.read_engine(bus)).state.nodes
+        listed = (await read_scheduler(bus, now, self._allocations)).nodes
+        names = frozenset(map(unescape, keys))
+        # A label that neither of these has may be in the report, so it is taken to fit.
+        labeled = ((name, labels_of(known.get(name), dict(wanted.labels), listed.get(name))) for name in names)
+        few = [name for name, labels in labeled if wanted.suits_node(name, labels)]
+        return (few, names.difference(few)) if len(few) <= FEW else ([], frozenset())
 
 
-def remarks(rows: list[Row]) -> list[str]:
-    """What is wrong with the nodes of these free GPUs."""
-    reasons = {row["node"]: row["reason"].removeprefix(ON_ITS_NODE) for row in rows if row["reason"]}
-    return [f"Note, on {node}: {reason}." for node, reason in reasons.items()]
+async def read_inventory(bus: Bus, wanted: Wanted | None = None) -> Inventory:
+    return await InventoryReader(wanted).read(bus)
 
 
-async def announce(receiver: Receiver, rows: list[Row]) -> None:
-    """Raises ActionError when a few attempts have failed."""
-    skus = listing(((sku, 1) for sku in dict.fromkeys(row["sku"] or "GPU" for row in rows)), 200)
-    message = f"{plural(len(rows), 'GPU')} ({skus}) free on {listing(fold(row['node'] for row in rows), 300)}"
-    next_step = listing(((each, 1) for each in ("Submit the job now: nothing is reserved.", *remarks(rows))), 500, " ")
-    notification = Notification.unprompted(rows[0]["node"], "gpus-free", "gpus.free", message, next_step)
-    retry = Retry(first=1.0)
-    for attempt in range(1, _ATTEMPTS + 1):
-        try:
-            await receiver.send([notification], to=None, thread=None)
-            return
-        except ActionError as error:
-            if error.permanent or attempt == _ATTEMPTS:
-                raise
-            await retry.failed(pause=min(error.retry_after, 60) if error.retry_after else None)
+async def list_gpus(bus: Bus, source: Source = "all", wanted: Wanted | None = None) -> list[Row]:
+    return list((await read_inventory(bus, wanted)).select(wanted or Wanted(), source))

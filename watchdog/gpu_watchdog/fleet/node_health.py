@@ -11,8 +11,8 @@ from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.state import NodeState
 from gpu_watchdog.model.subjects import FLEET, escape
 from gpu_watchdog.model.text import one_line
-from gpu_watchdog.store.node_states import NodeStates
 from gpu_watchdog.store.records import Stored, T, decode
+from gpu_watchdog.store.state_mirror import StateMirror
 from gpu_watchdog.store.views import driver_view, stale_reason
 
 
@@ -36,7 +36,7 @@ class NoSuchNodeError(LookupError):
     """Neither an agent nor the engine has heard of it."""
 
 
-async def read_node_health(bus: Bus, states: NodeStates, name: str) -> NodeHealth:
+async def read_node_health(bus: Bus, states: StateMirror, name: str) -> NodeHealth:
     """`states` has just caught up. The verdict is that of `explain`, but a drill touches no job."""
     beat, report = await _read(bus, "heartbeats", name, Heartbeat), await _read(bus, "reports", name, NodeCards)
     engine, now = states.view(name, FLEET), time.time()

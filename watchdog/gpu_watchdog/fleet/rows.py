@@ -87,6 +87,7 @@ class NodeRows:
         self._now = time.time()
         read_at = driver.report.time.timestamp() if driver else self._now
         self._usage_age = round(max(self._now - read_at, 0.0), 1)
+        self._older_age = round(max(driver.age if driver else 0, scheduler.age or 0), 1)
         self._allocation = scheduler.nodes.get(name)
         self.labels = labels_of(state, driver.report.labels if driver else {}, self._allocation)
         self.cordon = cordon_word(state.cordon) if state and state.cordon else None
@@ -104,7 +105,7 @@ class NodeRows:
         return [self._scheduled_row(card, own, card.busy()) for card, own in zip(self._cards, shares, strict=True)]
 
     def driver(self) -> list[Row]:
-        age = self._driver.age if self._driver else None
+        age = round(self._driver.age, 1) if self._driver else None
         return [self._row(card, own_shares(card), card.busy(), None, age) for card in self._cards]
 
     def nvidia(self) -> list[Row]:
@@ -150,7 +151,8 @@ class NodeRows:
         # Where the driver knows some of the pool's cards, the claims are on those.
         shares = [own_shares(card) for card in cards] if shared.shares else place(cards, [pool])[0]
         bar = "unknown", "the driver does not list it" if self._driver else None
-        return [self._row(card, own, False, bar, self._scheduler.age) | {"health": "unknown"} for own in shares]
+        age = self._scheduler.age and round(self._scheduler.age, 1)
+        return [self._row(card, own, False, bar, age) | {"health": "unknown"} for own in shares]
 
     def _scheduled_row(self, card: Card, shares: list[Share], busy: bool | None) -> Row:
         bar: Verdict | None = None
@@ -160,24 +162,29 @@ class NodeRows:
             bar = "not offered", "the scheduler has no node of this name"
         elif self._allocation.closed:
             bar = "not offered", self._allocation.closed
-        age = max(self._driver.age if self._driver else 0, self._scheduler.age or 0)
-        return self._row(card, shares, busy, bar, age)
+        return self._row(card, shares, busy, bar, self._older_age)
 
     def _row(self, card: Card, shares: list[Share], busy: bool | None, bar: Verdict | None, age: float | None) -> Row:
-        gpu, core = card.gpu, card.temperatures.core
-        health = self.health.of_gpu(gpu.pci or gpu.uuid, bool(card.lost))
+        """A large fleet runs this a million times, so it makes few calls."""
+        gpu, core, lost = card.gpu, card.temperatures.core, card.lost
         processes = card.processes() if busy and not self.doubt else []
-        use = _use(card, shares, busy, processes)
+        left = taken = withheld = 0
+        claims: list[Claim] = []
+        divided = []
+        for share in shares:
+            left, taken, withheld = left + share.left, taken + share.taken, withheld + share.withheld
+            claims += share.claims
+            if share.count > 1 or share.profile:
+                divided.append(share)
+        use = _use(shares, busy, processes, left, taken, withheld)
         if bar and bar[0] == "not offered" and use[0] == "in use":
             bar = None
         state, reason = self._barred(card, bar) or use
         if self._trouble and state in _OPEN:
             state, reason = "not offered" if self._is_unfit else state, self._trouble
-        is_open = state in _OPEN
+        is_open, is_held = state in _OPEN, processes or claims
         first = shares[0] if shares else None
-        divided = [share for share in shares if share.count > 1 or share.profile]
-        claims = [claim for share in shares for claim in share.claims]
-        is_read = not (card.lost or self.doubt)
+        is_read = not (lost or self.doubt)
         used, load = (card.memory_used_bytes, card.utilization_percent) if is_read else (None, None)
         return {
             "node": self._name,
@@ -190,20 +197,20 @@ class NodeRows:
             "sharing": (first and first.strategy) or card.sharing,
             "resource": (first and first.resource) or card.resource,
             "celsius": core and core.celsius,
-            "health": health,
+            "health": self.health.of_gpu(gpu.pci or gpu.uuid, bool(lost)),
             "state": state,
             "reason": reason,
             "free": state == "free",
             "memory_left_bytes": _memory_left(card, shares) if is_open else 0,
-            "shares": [_share(share, is_open) for share in divided],
-            "users": _users(claims, processes),
+            "shares": [_share(share, is_open) for share in divided] if divided else [],
+            "users": _users(claims, processes) if is_held else [],
             "labels": self.labels,
-            "age_seconds": age and round(age, 1),
-            "in_use": is_read and bool(busy or any(share.taken for share in shares)),
+            "age_seconds": age,
+            "in_use": is_read and bool(busy or taken),
             "memory_used_bytes": used,
             "utilization_percent": load,
             "usage_age_seconds": None if used is None and load is None else self._usage_age,
-            "holders": list_holders(card, processes, claims, self._now) if processes or claims else [],
+            "holders": list_holders(card, processes, claims, self._now) if is_held else [],
         }
 
     def _barred(self, card: Card, bar: Verdict | None) -> Verdict | None:
@@ -220,10 +227,9 @@ class NodeRows:
         return bar
 
 
-def _use(card: Card, shares: list[Share], busy: bool | None, processes: list[Process]) -> Verdict:
-    left = taken = withheld = 0
-    for share in shares:
-        left, taken, withheld = left + share.left, taken + share.taken, withheld + share.withheld
+def _use(
+    shares: list[Share], busy: bool | None, processes: list[Process], left: int, taken: int, withheld: int
+) -> Verdict:
     if taken or busy:
         if left and taken:
             jobs = {claim.job for share in shares for claim in share.claims}

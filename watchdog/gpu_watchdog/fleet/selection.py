@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from itertools import groupby
-from operator import itemgetter
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 
 from gpu_watchdog.fleet.holders import is_of
 from gpu_watchdog.fleet.rows import Row
+from gpu_watchdog.model.cards import Card
 from gpu_watchdog.model.labels import has_all
 from gpu_watchdog.schedulers import resource
 
@@ -25,6 +25,7 @@ def parse_memory(text: str) -> int:
     return int(float(found[1]) * _UNITS[found[2]])
 
 
+@lru_cache(256)
 def sold_as(memory_bytes: int) -> int:
     sizes = (size * _GIB for size in _SOLD_AS)
     return next((size for size in sizes if _LEAST_REPORTED * size <= memory_bytes <= size), memory_bytes)
@@ -34,6 +35,12 @@ def any_of(given: str | Iterable[str] | None) -> frozenset[str]:
     """Names in lower case, from one text or several, each of which may have commas between names."""
     texts = [given] if isinstance(given, str) else () if given is None else given
     return frozenset(name.strip().casefold() for text in texts for name in str(text).split(",")) - {""}
+
+
+@lru_cache(256)
+def _is_of_kind(wanted_vendor: str | None, wanted_skus: frozenset[str], vendor: str | None, sku: str | None) -> bool:
+    is_of_sku = not wanted_skus or any(each in (sku or "").casefold() for each in wanted_skus)
+    return is_of_sku and (not wanted_vendor or wanted_vendor.casefold() == vendor)
 
 
 @dataclass(frozen=True)
@@ -50,26 +57,38 @@ class Wanted:
     nodes: frozenset[str] = frozenset()
     users: frozenset[str] = frozenset()
 
-    def select(self, rows: Iterable[Row]) -> list[Row]:
-        """`rows` come node by node."""
-        chosen = []
-        for _, on_node in groupby(filter(self._fits, rows), itemgetter("node")):
-            if len(fitting := list(on_node)) >= self.count and self._has_devices(fitting):
-                chosen += fitting
-        return chosen
+    def suits_node(self, name: str, labels: Mapping[str, str]) -> bool:
+        return (not self.nodes or name in self.nodes) and (not self.labels or has_all(labels, self.labels))
+
+    def may_suit(self, cards: list[Card]) -> bool:
+        """False if the driver's word alone rules out a node with these cards."""
+        if self.skus or self.vendor:
+            cards = [card for card in cards if _is_of_kind(self.vendor, self.skus, card.gpu.vendor, card.gpu.sku)]
+        if self.free and not self._takes_a_share:
+            cards = [card for card in cards if not card.busy()]
+        return len(cards) >= self.count
+
+    def select(self, rows: list[Row]) -> list[Row]:
+        """Of the rows of one node that suits."""
+        fitting = list(filter(self._fits, rows)) if self._asks_of_each else rows
+        return fitting if len(fitting) >= self.count and self._has_devices(fitting) else []
+
+    @cached_property
+    def _asks_of_each(self) -> bool:
+        return replace(self, nodes=frozenset(), labels={}) != Wanted()
+
+    @cached_property
+    def _takes_a_share(self) -> bool:
+        """What is left of a shared card suits only someone who has specified how much they need."""
+        return bool(self.min_memory or self.devices)
 
     def _fits(self, row: Row) -> bool:
-        # What is left of a shared card suits only someone who has specified how much they need.
-        share_will_do = row["state"] == "partly free" and bool(self.min_memory or self.devices)
         return (
-            (not self.free or row["free"] or share_will_do)
+            (not self.free or row["free"] or (row["state"] == "partly free" and self._takes_a_share))
             # A job cannot span a card that MIG has split and another card.
             and (row["sharing"] != "mig" or self.count == 1 or bool(self.devices))
-            and (not self.nodes or row["node"] in self.nodes)
             and (not self.users or any(is_of(holder, self.users) for holder in row["holders"]))
-            and (not self.skus or any(sku in (row["sku"] or "").casefold() for sku in self.skus))
-            and (not self.vendor or self.vendor.casefold() == row["vendor"])
-            and has_all(row["labels"], self.labels)
+            and _is_of_kind(self.vendor, self.skus, row["vendor"], row["sku"])
             and (not self.min_memory or self._memory(row) >= self.min_memory)
             and (not self.devices or any(self._units(row, name) for name in self.devices))
         )

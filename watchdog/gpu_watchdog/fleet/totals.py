@@ -1,8 +1,10 @@
 """Sums GPU rows for each node or for each SKU, or splits them into one for each process."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import fields
+from itertools import groupby
+from operator import itemgetter
 
 from gpu_watchdog.fleet.holders import GpuHolder, is_of
 from gpu_watchdog.fleet.rows import Row
@@ -22,56 +24,73 @@ def by_process(rows: Iterable[Row], users: frozenset[str]) -> list[Row]:
     return [{name: row[name] for name in _OF_CARD} | holder for row, holder in held]
 
 
-def by_node(rows: Iterable[Row]) -> list[Row]:
-    """A node with several SKUs has a row for each."""
-    totals = []
-    for group in _grouped(rows, lambda row: (row["node"], row["vendor"], row["sku"])):
-        total = {"node": group[0]["node"]} | _sum(group)
-        remarked = (row for row in group if row["state"] not in _STATES or (row["reason"] and row["state"] != "in use"))
-        total["reasons"] = sorted({row["reason"] or row["state"] for row in remarked})
-        total["users"] = list(dict.fromkeys(user for row in group for user in row["users"]))
-        totals.append(total | {"labels": group[0]["labels"], "age_seconds": _oldest(group)})
-    return totals
+def by_node(rows: Iterable[Row]) -> Iterator[Row]:
+    """`rows` come node by node. A node with several SKUs has a row for each."""
+    for node, on_node in groupby(rows, itemgetter("node")):
+        groups = defaultdict(list)
+        for row in on_node:
+            groups[row["vendor"], row["sku"]].append(row)
+        for group in groups.values():
+            total = _Sum()
+            for row in group:
+                total.add(row)
+            remarked = (
+                row for row in group if row["state"] not in _STATES or (row["reason"] and row["state"] != "in use")
+            )
+            yield {
+                "node": node,
+                **total.counts(),
+                "reasons": sorted({row["reason"] or row["state"] for row in remarked}),
+                "users": list(dict.fromkeys(user for row in group for user in row["users"])),
+                "labels": group[0]["labels"],
+                "age_seconds": total.oldest(),
+            }
 
 
 def by_sku(rows: Iterable[Row]) -> list[Row]:
     """One name can be sold in several sizes."""
-    sizes: dict[int | None, int] = {}
-
-    def kind(row: Row) -> Hashable:
-        if (memory := row["memory_bytes"]) not in sizes:
-            sizes[memory] = round(sold_as(memory or 0) / 2**30)
-        return row["vendor"], row["sku"], sizes[memory]
-
-    totals = []
-    for group in _grouped(rows, kind):
-        most_free = max(Counter(row["node"] for row in group if row["free"]).values(), default=0)
-        nodes = len({row["node"] for row in group})
-        totals.append(_sum(group) | {"nodes": nodes, "most_free_on_a_node": most_free, "age_seconds": _oldest(group)})
+    sums: defaultdict[Hashable, _Sum] = defaultdict(_Sum)
+    for row in rows:
+        sums[row["vendor"], row["sku"], round(sold_as(row["memory_bytes"] or 0) / 2**30)].add(row)
+    totals = [
+        each.counts()
+        | {"nodes": len(each.free), "most_free_on_a_node": max(each.free.values()), "age_seconds": each.oldest()}
+        for each in sums.values()
+    ]
     return sorted(totals, key=lambda row: (row["vendor"] or "", row["sku"] or "", row["memory_bytes"] or 0))
 
 
-def _grouped(rows: Iterable[Row], key: Callable[[Row], Hashable]) -> Iterable[list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups.values()
+class _Sum:
+    """Of GPUs of one SKU. It keeps no rows: those of a large fleet take longer to keep than to build."""
 
+    def __init__(self) -> None:
+        self.free: defaultdict[str, int] = defaultdict(int)
+        """By node."""
+        self._kinds: set[tuple[str | None, str | None, int | None, str | None]] = set()
+        self._resources: set[str | None] = set()
+        self._ages: defaultdict[str, list[float | None]] = defaultdict(list)
+        """One for each GPU, by its state."""
 
-def _sum(rows: list[Row]) -> Row:
-    states = Counter(_STATES.get(row["state"], "unavailable") for row in rows)
-    return {
-        "vendor": rows[0]["vendor"],
-        "sku": rows[0]["sku"],
-        "memory_bytes": min((row["memory_bytes"] for row in rows if row["memory_bytes"]), default=None),
-        "sharing": sorted({row["sharing"] for row in rows} - {None}),
-        "resource": sorted({each["resource"] for row in rows for each in row["shares"] or [row]} - {None}),
-        "gpus": len(rows),
-        **{name: states[name] for name in (*_STATES.values(), "unavailable")},
-    }
+    def add(self, row: Row) -> None:
+        self.free[row["node"]] += row["free"]
+        self._kinds.add((row["vendor"], row["sku"], row["memory_bytes"], row["sharing"]))
+        for each in row["shares"] or (row,):
+            self._resources.add(each["resource"])
+        self._ages[_STATES.get(row["state"], "unavailable")].append(row["age_seconds"])
 
+    def counts(self) -> Row:
+        vendors, skus, sizes, sharing = zip(*self._kinds, strict=True)
+        return {
+            "vendor": vendors[0],
+            "sku": skus[0],
+            "memory_bytes": min(filter(None, sizes), default=None),
+            "sharing": sorted({*sharing} - {None}),
+            "resource": sorted(each for each in self._resources if each is not None),
+            "gpus": sum(map(len, self._ages.values())),
+            **{name: len(self._ages[name]) for name in (*_STATES.values(), "unavailable")},
+        }
 
-def _oldest(rows: list[Row]) -> float | None:
-    """Of the GPUs that count as free or in use, if any do: one silent node must not set the age of the sum."""
-    current = [row for row in rows if row["state"] in _STATES] or rows
-    return max((row["age_seconds"] for row in current if row["age_seconds"] is not None), default=None)
+    def oldest(self) -> float | None:
+        """Of the GPUs that count as free or in use, if any do: one silent node must not set the age of the sum."""
+        ages = [age for name in _STATES.values() for age in self._ages[name]] or self._ages["unavailable"]
+        return max((age for age in ages if age is not None), default=None)

@@ -9,11 +9,12 @@ import gzip
 import json
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from gpu_watchdog.bus.port import AFRESH, Bus, DamagedError, Record
+from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.model.state import State
 from gpu_watchdog.store.migrations import FORMAT, from_format_1
@@ -22,8 +23,12 @@ HEAD = "head"
 _PART_BYTES = 256 * 1024
 _MAX_COMMITS = 500
 _MIN_GROWTH_BYTES = 4 * 1024 * 1024
+# Past this many, fetching the whole bucket is quicker.
+_MOST_PARTS = 50
+_READS_AT_ONCE = 10
 _DAMAGED = f"the engine's stored state is damaged; if this persists, {AFRESH}"
 
+T = TypeVar("T", bound=BaseModel)
 Lines = dict[tuple[bytes, bytes], bytes]
 """The latest value, in JSON, for each table and key. It is empty if the key is gone."""
 
@@ -74,8 +79,7 @@ def check_state(records: Mapping[str, Record]) -> None:
 
 def lines_after(earlier: Head, head: Head, records: Mapping[str, Record]) -> Lines:
     """What was written between two heads. The checksum proves that the one follows from the other."""
-    keys = [f"{head.area}.{index}" for index in range(earlier.parts, head.parts)]
-    packed = b"".join(records[key].value for key in keys if key in records)
+    packed = b"".join(records[key].value for key in _parts(earlier, head) if key in records)
     if zlib.crc32(packed, earlier.checksum) != head.checksum:
         raise TornStateError(_DAMAGED)
     try:
@@ -87,28 +91,57 @@ def lines_after(earlier: Head, head: Head, records: Mapping[str, Record]) -> Lin
 
 def state_from(lines: Lines, stored_format: int) -> State:
     state = State()
-    try:
-        for (name, key), value in lines.items():
-            if value and (table := state.tables.get(name.decode())) is not None:
-                if stored_format == 1:
-                    value = json.dumps(from_format_1(name.decode(), json.loads(value))).encode()
-                table.put(json.loads(key), table.model.model_validate_json(value))
-    except (ValueError, LookupError, TypeError):
-        raise TornStateError(_DAMAGED) from None
+    for (name, key), value in lines.items():
+        if value and (table := state.tables.get(table_name := name.decode(errors="replace"))) is not None:
+            table.put(*decode_line(table_name, table.model, key, value, stored_format))
     state.mark_stored()
     return state
 
 
-async def read_state(bus: Bus) -> tuple[State, Head, Record | None]:
-    """For readers, beside a running engine."""
+def decode_line(table: str, model: type[T], key: bytes, value: bytes, stored_format: int) -> tuple[str, T]:
+    try:
+        if stored_format == 1:
+            value = json.dumps(from_format_1(table, json.loads(value))).encode()
+        return json.loads(key.decode()), model.model_validate_json(value)
+    except (ValueError, LookupError, TypeError):
+        raise TornStateError(_DAMAGED) from None
+
+
+async def read_lines(bus: Bus, known: Head, lines: Lines) -> tuple[Head, Record | None]:
+    """Brings `lines`, which are as of `known`, up to date. For readers, beside a running engine.
+
+    Another attempt starts from nothing: the state may have been compacted, or the bus created anew.
+    """
     for _ in range(3):
-        records = await bus.records("engine")
-        head = parse_head(records.get(HEAD))
         try:
-            return restore(head, records), head, records.get(HEAD)
+            head = parse_head(record := await bus.get("engine", HEAD))
+            known = known if head.area == known.area and head.parts >= known.parts else Head()
+            later = lines_after(known, head, await _read_parts(bus, _parts(known, head)))
         except TornStateError:
+            known = Head()
             continue
+        if not known.parts:
+            lines.clear()
+        lines |= later
+        return head, record
     raise TornStateError(_DAMAGED)
+
+
+async def read_state(bus: Bus) -> tuple[State, Head, Record | None]:
+    lines: Lines = {}
+    head, record = await read_lines(bus, Head(), lines)
+    return state_from(lines, head.format), head, record
+
+
+def _parts(earlier: Head, head: Head) -> list[str]:
+    return [f"{head.area}.{index}" for index in range(earlier.parts, head.parts)]
+
+
+async def _read_parts(bus: Bus, keys: list[str]) -> dict[str, Record]:
+    if len(keys) > _MOST_PARTS:
+        return await bus.records("engine")
+    found = await call_for_each(keys, lambda key: bus.get("engine", key), _READS_AT_ONCE)
+    return {key: part for key, part in zip(keys, found, strict=True) if part}
 
 
 class StateStore:

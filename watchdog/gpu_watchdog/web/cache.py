@@ -11,12 +11,13 @@ from pydantic_core import to_json
 
 from gpu_watchdog.bus.port import Bus, BusError, LogInfo
 from gpu_watchdog.config.problems import ConfigError
+from gpu_watchdog.fleet.inventory import InventoryReader
 from gpu_watchdog.fleet.rows import Row
 from gpu_watchdog.logs import log
 from gpu_watchdog.web.details import Details, Timeline
 from gpu_watchdog.web.picture import Picture
 
-SHORTEST_REST = 1.0
+SHORTEST_REST = 0.5
 # A viewer waits this long for a newer reading, unless the last is from before a period with no viewers.
 _TIMEOUT, _IDLE = 0.5, 20.0
 FLEET_EVENTS, _MOST_NODES = 30, 256
@@ -31,6 +32,7 @@ class Cache:
         self.packed = b""
         """The fleet's document, as gzipped JSON."""
         self._bus, self._clock = bus, clock
+        self._reader = InventoryReader()
         self._picture: Picture | None = None
         self._log = LogInfo("", 0)
         self._reading: asyncio.Task[None] | None = None
@@ -72,7 +74,8 @@ class Cache:
     async def _read(self) -> None:
         started = self._clock()
         try:
-            picture = await Picture.take(self._bus)
+            now = time.time()
+            picture = await Picture.take(await self._reader.read(self._bus), now, self._picture)
             info = await self._bus.info()
             await self._latest.catch_up(self._bus, info)
             if self._picture and info.identity != self._log.identity:

@@ -4,18 +4,16 @@ Nothing is decided or worded here: the inventory says what is free, and verdicts
 """
 
 import asyncio
-import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import UTC, datetime
 
-from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.engine.core.status_text import CORDONED
 from gpu_watchdog.fleet.explain import verdict
 from gpu_watchdog.fleet.faults import FaultView, list_faults
 from gpu_watchdog.fleet.guards import release_conditions
 from gpu_watchdog.fleet.health import Health
-from gpu_watchdog.fleet.inventory import Inventory, read_inventory
+from gpu_watchdog.fleet.inventory import Inventory
 from gpu_watchdog.fleet.rows import NodeRows, Row
 from gpu_watchdog.fleet.status import list_incidents
 from gpu_watchdog.model.subjects import FLEET
@@ -28,7 +26,9 @@ class Picture:
     def __init__(self, now: float, inventory: Inventory) -> None:
         self.time, self._inventory, engine = now, inventory, inventory.engine
         self.nodes: dict[str, Row] = {}
-        self._skus: dict[str | None, Row] = {}
+        self._awaited: Collection[str] = ()
+        self._kinds: dict[str, dict[str | None, Row]] = {}
+        """The vendor and memory of each SKU, by node."""
         self._incidents = list_incidents(engine.state, now)
         cordoned = {name for name, node in inventory.scheduler.nodes.items() if node.cordoned}
         views = list_faults(engine.state, now, cordoned=cordoned)
@@ -42,12 +42,16 @@ class Picture:
         }
 
     @classmethod
-    async def take(cls, bus: Bus) -> "Picture":
-        picture = cls(time.time(), inventory := await read_inventory(bus))
+    async def take(cls, inventory: Inventory, now: float, earlier: "Picture | None" = None) -> "Picture":
+        """It shares the rows of unchanged nodes with an `earlier` one."""
+        picture = cls(now, inventory)
         scheduled = inventory.scheduler.nodes.items()
         powered = (name for name, node in scheduled if node.pools and node.presence not in ("off", "gone"))
         for number, name in enumerate(sorted({*inventory.drivers, *inventory.engine.state.nodes, *powered} - {FLEET})):
-            picture._add(name)
+            if earlier and picture._is_same(name, earlier):
+                picture.nodes[name], picture._kinds[name] = earlier.nodes[name], earlier._kinds[name]
+            else:
+                picture._add(name)
             if number % _NODES_BETWEEN_YIELDS == 0:
                 await asyncio.sleep(0)
         return picture
@@ -58,6 +62,7 @@ class Picture:
         for name, row in missing.items():
             self._add(name)
             self.nodes[name]["labels"] = row["labels"]
+        self._awaited = missing.keys()
         self._heading["awaited"] = len(missing)
         return missing
 
@@ -69,7 +74,7 @@ class Picture:
 
     def fleet(self) -> Row:
         return self._heading | {
-            "skus": sorted(self._skus.values(), key=lambda row: (-row["gpus"], row["sku"] or "")),
+            "skus": sorted(self._skus(), key=lambda row: (-row["gpus"], row["sku"] or "")),
             "incidents": self._incidents,
             "faults": self._faults,
             "outbreaks": self._outbreaks,
@@ -97,18 +102,34 @@ class Picture:
         }
         return self._heading | self.nodes[name] | details
 
+    def _is_same(self, name: str, earlier: "Picture") -> bool:
+        was_shown = name in earlier.nodes and name not in earlier._awaited
+        has_same_faults = self._faults_of.get(name) == earlier._faults_of.get(name)
+        return was_shown and has_same_faults and self._inventory.is_same(name, earlier._inventory)
+
+    def _skus(self) -> Iterable[Row]:
+        skus: dict[str | None, Row] = {}
+        for name, node in self.nodes.items():
+            for own in node["totals"]:
+                if total := skus.get(sku := own["sku"]):
+                    for count in ("gpus", "free", "in_use"):
+                        total[count] += own[count]
+                else:
+                    skus[sku] = own | self._kinds[name][sku]
+        return skus.values()
+
     def _add(self, name: str) -> None:
         node, faults = self._inventory.node(name), self._faults_of.get(name, [])
         gpus = _gpus(node)
         totals: dict[str | None, Row] = {}
+        kinds = self._kinds[name] = {}
         for gpu in gpus:
-            if (sku := gpu["sku"]) not in totals:
-                totals[sku] = {"sku": sku, "gpus": 0, "free": 0, "in_use": 0}
-                self._skus.setdefault(sku, totals[sku] | {field: gpu[field] for field in ("vendor", "memory_bytes")})
-            for total in (totals[sku], self._skus[sku]):
-                total["gpus"] += 1
-                total["free"] += gpu["free"]
-                total["in_use"] += gpu["in_use"] or gpu["state"] == "partly free"
+            if (total := totals.get(sku := gpu["sku"])) is None:
+                total = totals[sku] = {"sku": sku, "gpus": 0, "free": 0, "in_use": 0}
+                kinds[sku] = {"vendor": gpu["vendor"], "memory_bytes": gpu["memory_bytes"]}
+            total["gpus"] += 1
+            total["free"] += gpu["free"]
+            total["in_use"] += gpu["in_use"] or gpu["state"] == "partly free"
         self.nodes[name] = {
             "node": name,
             "health": node.health.level,

@@ -7,7 +7,7 @@ import { showNode } from "./node.js";
 import { oldFleet, oldNode } from "./old.js";
 import { DEFAULT_PERIOD, showPeriods, showReport } from "./report.js";
 
-const POLL_MS = 1500;
+const POLL_MS = 1000;
 const TIMEOUT_MS = 60_000;
 const LIVE_SECONDS = 5;
 const VIEWS = {
