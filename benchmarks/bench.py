@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import subprocess
 import tempfile
 import time
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -13,7 +14,7 @@ from gpu_watchdog.bus.port import open_bus
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.store.state_store import HEAD, parse_head
 from support import nvml
-from support.commands import Commands
+from support.commands import COMMAND, Commands
 from support.kubernetes import Cluster
 from support.nats import NatsServer
 from support.parts import eventually
@@ -45,6 +46,10 @@ class Bench:
     def stop_daemons(self):
         for daemon in self.cli.daemons:
             daemon.stop()
+
+    def command(self, *words):
+        (config := self.folder / "reader.yaml").write_text(json.dumps(self.config))
+        return [COMMAND, *words, "-c", config]
 
     def kubernetes(self):
         (folder := self.folder / "kubernetes").mkdir()
@@ -91,6 +96,14 @@ class Bench:
 async def bench():
     async with AsyncExitStack() as stack:
         yield Bench(Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpu-watchdog-bench-"))), stack)
+
+
+def seconds_of(argv):
+    """Of a whole process. 124 is the status of a `wait` that has timed out."""
+    watch = Stopwatch()
+    done = subprocess.run(argv, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    assert done.returncode in (0, 124), done.stderr
+    return watch.seconds
 
 
 def family(pid):

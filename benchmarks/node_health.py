@@ -15,7 +15,7 @@ from gpu_watchdog.bus.port import BusError, open_bus
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.fleet.health_cache import INTERVAL
 from gpu_watchdog.fleet.node_health import read_node_health
-from gpu_watchdog.store.node_states import NodeStates
+from gpu_watchdog.store.state_mirror import StateMirror
 
 NODES, RANKS, SECONDS = 1000, 500, 30
 
@@ -42,7 +42,7 @@ print(json.dumps(found | {{"median": statistics.median(calls), "p99": statistics
 
 async def rank(b, number, readings):
     """The readings of one rank's thread, on a connection of its own. So many threads would only measure the GIL."""
-    bus, states = open_bus(Settings.model_validate(b.config)), NodeStates()
+    bus, states = open_bus(Settings.model_validate(b.config)), StateMirror()
     await asyncio.sleep(INTERVAL * number / RANKS)
     try:
         while True:

@@ -15,7 +15,9 @@ ALL = (
     "history",
     "node_labels",
     "logins",
+    "questions",
     "scale",
+    "web_page",
     "node_health",
 )
 

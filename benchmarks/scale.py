@@ -1,37 +1,51 @@
 """Simulated fleets of growing size: every node has 8 GPUs, a heartbeat each 10 s and a report each minute."""
 
 import asyncio
-import json
 import os
 import signal
-import subprocess
+import statistics
 import time
+from itertools import cycle
 
 import nats
-from bench import Row, Stopwatch, bench, cpu_seconds, megabytes
+from bench import Row, Stopwatch, bench, cpu_seconds, megabytes, seconds_of
 
-from gpu_watchdog.bus.port import publish
+from gpu_watchdog.bus.port import open_bus, publish
+from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.fleet.selection import Wanted
+from gpu_watchdog.fleet.waiting import Lookout
 from gpu_watchdog.model.records import Heartbeat
-from support.commands import COMMAND
 from support.events import event
 from support.parts import eventually
 
 SIZES = [int(size) for size in os.environ.get("BENCH_NODES", "1000,10000,100000").split(",")]
-SECONDS = 30
+SECONDS, ROUNDS = 30, 3
+# With the seconds that each may take at 10,000 nodes. No node has 9 GPUs, so that `wait` takes one whole look.
+COMMANDS = {
+    "status": 3,
+    "gpus": 3,
+    "gpus --by sku": 1.5,
+    "gpus --label rack=r7": 1.5,
+    "gpus --sku a100": 1.5,
+    "wait --count 9 --timeout 0": 1.5,
+}
 
 
 async def a_real_report():
     async with bench() as b:
         await b.bus.prepare()
-        await b.agent(b.gpus(8), node="NODE", labels={"rack": "r1"})
+        await b.agent(b.gpus(8), node="NODE", labels={"rack": "RACK"})
         return (await eventually(lambda: b.bus.get("reports", "NODE"))).value
 
 
 class Simulator:
-    def __init__(self, client, size, report):
-        self.client, self.report = client, report
+    def __init__(self, client, size, *reports):
+        """The nodes take turns at the `reports`, in which NODE and RACK stand for their own."""
+        self.client = client
         self.nodes = [f"gpu-{number:06}" for number in range(size)]
-        self.beat = Heartbeat(interval=10, watching=True, labels={"rack": "r1"}).model_dump_json().encode()
+        self.racks = {node: f"r{number // 40}".encode() for number, node in enumerate(self.nodes)}
+        self.shapes = dict(zip(self.nodes, cycle(reports), strict=False))
+        self.beat = Heartbeat(interval=10, watching=True, labels={"rack": "RACK"}).model_dump_json().encode()
         self.beats = 0
 
     async def send(self, messages):
@@ -40,13 +54,18 @@ class Simulator:
             await (self.client.publish(*message) if number % 100 else self.client.request(*message, timeout=60))
 
     def heartbeats(self, nodes):
-        return ((f"$KV.gpuwatchdog_heartbeats.{node}", self.beat) for node in nodes)
+        return ((f"$KV.gpuwatchdog_heartbeats.{node}", self.beat.replace(b"RACK", self.racks[node])) for node in nodes)
 
     def reports(self, nodes):
-        return ((f"$KV.gpuwatchdog_reports.{node}", self.report.replace(b"NODE", node.encode())) for node in nodes)
+        for node in nodes:
+            report = self.shapes[node].replace(b"NODE", node.encode(), 1).replace(b"RACK", self.racks[node], 1)
+            yield f"$KV.gpuwatchdog_reports.{node}", report
+
+    def labels(self, node):
+        return {"rack": self.racks[node].decode()}
 
     async def start(self):
-        starts = (event("agent.started", node, labels={"rack": "r1"}) for node in self.nodes)
+        starts = (event("agent.started", node, labels=self.labels(node)) for node in self.nodes)
         await self.send(self.reports(self.nodes))
         await self.send(self.heartbeats(self.nodes))
         await self.send(
@@ -62,11 +81,20 @@ class Simulator:
             await asyncio.sleep(started + tick / 10 - time.monotonic())
 
 
-async def timed(b, *command):
-    (config := b.folder / "reader.yaml").write_text(json.dumps(b.config))
-    watch = Stopwatch()
-    await asyncio.to_thread(subprocess.run, [COMMAND, *command, "-c", config], stdout=subprocess.DEVNULL, check=True)
-    return watch.seconds
+async def a_later_look(b):
+    """At the pace of `wait`, for GPUs that the fleet has, but never enough of."""
+
+    async def looks():
+        bus, lookout, times = open_bus(Settings.model_validate(b.config)), Lookout(Wanted(free=True, count=9)), []
+        for _ in range(2 + ROUNDS):
+            watch = Stopwatch()
+            await lookout.look(bus)
+            times.append(watch.seconds)
+            await asyncio.sleep(max(1, 3 * times[-1]) if times[1:] else 1)
+        await bus.close()
+        return statistics.median(times[2:])
+
+    return await asyncio.to_thread(asyncio.run, looks())
 
 
 async def figures(size, report):
@@ -82,7 +110,10 @@ async def figures(size, report):
         await asyncio.sleep(SECONDS)
         found = {"core": (cpu_seconds(engine.process.pid) - before) / SECONDS}
         found["load"] = (fleet.beats - beats) / (size * SECONDS / 10)
-        found |= {"gpus": await timed(b, "gpus"), "status": await timed(b, "status")}
+        for command in COMMANDS:
+            times = [await asyncio.to_thread(seconds_of, b.command(*command.split())) for _ in range(ROUNDS)]
+            found[command] = statistics.median(times)
+        found["look"] = await a_later_look(b)
         found["memory"] = megabytes(engine.process.pid, "VmHWM")
         engine.stop(signal.SIGKILL)
         watch = Stopwatch()
@@ -100,8 +131,8 @@ async def measure():
     forms = {
         "memory": ("engine's peak memory", "{:.0f} MB", 400),
         "core": ("engine's CPU", "{:.2f} cores", 0.5),
-        "gpus": ("`gpus`", "{:.1f} s", 3),
-        "status": ("`status`", "{:.1f} s", 3),
+        **{command: (f"`{command}`", "{:.1f} s", limit) for command, limit in COMMANDS.items()},
+        "look": ("a later look of `wait`", "{:.2f} s", 1.5),
         "restart": ("SIGKILL to acting again", "{:.1f} s", 15),
     }
     for size in SIZES:

@@ -1,39 +1,34 @@
 """How the web page copes as a fleet grows: the real command on a real nats-server, and headless Chromium.
 
-    python benchmarks/web_page.py [--screenshot FILE]
-
-Each node has 8 GPUs, and one in a hundred has an incident. The reports are simulated.
+The nodes are those of scale.py, with the demo's busy GPUs. One in a hundred has an incident.
 """
 
-import argparse
 import asyncio
-import os
 import re
 import statistics
-import sys
 import time
 from datetime import UTC, datetime
-from pathlib import Path
-from tempfile import TemporaryDirectory
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import httpx2
+import nats
+from bench import Row, Stopwatch, bench, cpu_seconds, megabytes
+from scale import Simulator
 
-from gpu_watchdog.bus.port import open_bus, publish
-from gpu_watchdog.config.settings import Settings
+from gpu_watchdog.bus.port import publish
 from gpu_watchdog.demo.busy import BusyFleet
-from gpu_watchdog.model.records import Heartbeat, Report
+from gpu_watchdog.model.records import Report
 from support.browser import chromium
-from support.commands import Commands
 from support.events import event
-from support.nats import NatsServer
 from support.parts import eventually
 from support.web import address_of
 
 SIZES = (1_000, 10_000)
-VIEWERS, READINGS = 20, 4
+VIEWERS, READINGS, CHANGES = 20, 8, 9
+BETWEEN, CHANGE = "between readings (ms)", "a change reaches the page (ms)"
 
+_SHOWN = (
+    """while (!document.querySelector('a.mark.critical[href*="%s"]')) await new Promise((go) => setTimeout(go, 50));"""
+)
 _READY = "const {showFleet} = await import('./static/fleet.js'), fleet = await (await fetch('api/fleet')).json();"
 # Each gives the milliseconds until the browser has laid the result out and painted it.
 _TIMED = (
@@ -46,21 +41,12 @@ _IN_BROWSER = {
 }
 
 
-async def fill(bus, size):
-    shapes = [gpus for gpus in BusyFleet().gpus.values() if len(gpus) == 8]
+def busy_reports():
     limits = {"warning": 84, "critical": 89}
-    for number in range(size):
-        name, labels, gpus = f"gpu-{number:05}", {"rack": f"r{number // 40}"}, shapes[number % len(shapes)]
+    for gpus in (gpus for gpus in BusyFleet().gpus.values() if len(gpus) == 8):
         thresholds = {each.slot: {"core": limits, "memory": limits} for each in gpus}
-        report = Report(node=name, labels=labels, time=datetime.now(UTC), gpus=gpus, thresholds=thresholds)
-        await bus.put("reports", name, report.model_dump_json(exclude_none=True).encode())
-        beat = Heartbeat(interval=600, watching=True, labels=labels)
-        await bus.put("heartbeats", name, beat.model_dump_json().encode())
-        await publish(bus, event("agent.started", name, labels=labels))
-        if number % 101 == 0:
-            await publish(
-                bus, event("device.lost" if number % 2 else "temperature.crossed", name, labels=labels, level="warning")
-            )
+        report = Report(node="NODE", labels={"rack": "RACK"}, time=datetime.now(UTC), gpus=gpus, thresholds=thresholds)
+        yield report.model_dump_json(exclude_none=True).encode()
 
 
 async def watch(url):
@@ -68,80 +54,73 @@ async def watch(url):
     delays, readings = [], set()
 
     async def viewer(client, number):
-        await asyncio.sleep(1.5 * number / VIEWERS)
+        await asyncio.sleep(number / VIEWERS)
         while len(readings) <= READINGS:
             start = time.monotonic()
             reply = await client.get(f"{url}api/fleet")
             delays.append(time.monotonic() - start)
             readings.add(re.match(rb'{"time":"([^"]+)"', reply.content)[1].decode())
-            await asyncio.sleep(1.5)
+            await asyncio.sleep(1)
 
     async with httpx2.AsyncClient(timeout=60, trust_env=False) as client:
         await asyncio.gather(*(viewer(client, number) for number in range(VIEWERS)))
     return delays, sorted(datetime.fromisoformat(each).timestamp() for each in readings)
 
 
-def cpu_seconds(pid):
-    return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[11:13])) / os.sysconf(
-        "SC_CLK_TCK"
-    )
+async def until_shown(b, fleet, browser, number):
+    """From a lost GPU's event until the open page has drawn its node as critical. Each starts at another phase."""
+    node = fleet.nodes[number + 1]
+    await asyncio.sleep(number / CHANGES)
+    stopwatch = Stopwatch()
+    await publish(b.bus, event("device.lost", node, labels=fleet.labels(node)))
+    await asyncio.to_thread(browser.run, _SHOWN % node)
+    return stopwatch.seconds
 
 
-async def measure(size, folder, screenshot):
-    server, cli = NatsServer(folder / "nats").start(), Commands(folder)
-    config = {"bus": {"url": server.url}, "web": {"listen": "127.0.0.1:0"}}
-    bus, found = open_bus(Settings.model_validate(config)), {}
-    try:
-        await bus.prepare()
-        await fill(bus, size)
-        cli.start("engine", config=config)
-        web = cli.start("web", config=config)
-        url = await address_of(web)
-        await eventually(lambda: "node.cordoned" in cli.daemons[0].log)
-        await asyncio.sleep(5)
-        start = time.monotonic()
-        reply = httpx2.get(f"{url}api/fleet", timeout=60, trust_env=False)
-        found["first answer (ms)"] = 1000 * (time.monotonic() - start)
+async def figures(size):
+    async with bench() as b:
+        await b.bus.prepare()
+        fleet = Simulator(client := await nats.connect(b.server.url), size, *busy_reports())
+        b.stack.push_async_callback(client.close)
+        await fleet.start()
+        b.stack.callback(asyncio.create_task(fleet.run()).cancel)
+        for number, node in enumerate(fleet.nodes[::101]):
+            kind = "device.lost" if number % 2 else "temperature.crossed"
+            await publish(b.bus, event(kind, node, labels=fleet.labels(node), level="warning"))
+        await b.engine()
+        web = b.cli.start("web", config=b.config | {"web": {"listen": "127.0.0.1:0"}})
+        url, pid = await address_of(web), web.process.pid
+        await b.settled()
+        stopwatch = Stopwatch()
+        reply = await asyncio.to_thread(httpx2.get, f"{url}api/fleet", timeout=60, trust_env=False)
+        found = {"first answer (ms)": 1000 * stopwatch.seconds}
         assert len(reply.json()["nodes"]) == size
         found["document, gzipped (KB)"] = reply.num_bytes_downloaded / 1000
-        used = cpu_seconds(web.process.pid)
+        used = cpu_seconds(pid)
         delays, readings = await watch(url)
-        found["server's CPU time per reading (s)"] = (cpu_seconds(web.process.pid) - used) / (len(readings) - 1)
+        found["server's CPU time per reading (ms)"] = 1000 * (cpu_seconds(pid) - used) / (len(readings) - 1)
         found[f"median answer to {VIEWERS} viewers (ms)"] = 1000 * statistics.median(delays)
         found["slowest answer (ms)"] = 1000 * max(delays)
-        found["between readings (s)"] = (readings[-1] - readings[1]) / (len(readings) - 2)
-        status = Path(f"/proc/{web.process.pid}/status").read_text()
-        found["server's peak memory (MB)"] = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1000
-        with chromium(folder) as browser:
+        found[BETWEEN] = 1000 * (readings[-1] - readings[2]) / (len(readings) - 3)
+        found["server's peak memory (MB)"] = megabytes(pid, "VmHWM")
+        with chromium(b.folder) as browser:
             browser.emulate()
-            start = time.monotonic()
-            browser.open(url)
+            stopwatch = Stopwatch()
+            await asyncio.to_thread(browser.open, url)
             await eventually(lambda: browser.run("return document.querySelectorAll('a.mark').length") == size)
-            found["open the page (ms)"] = 1000 * (time.monotonic() - start)
+            found["open the page (ms)"] = 1000 * stopwatch.seconds
+            changes = [await until_shown(b, fleet, browser, number) for number in range(CHANGES)]
+            found |= {CHANGE: 1000 * statistics.median(changes), "the slowest such change (ms)": 1000 * max(changes)}
             for name, script in _IN_BROWSER.items():
                 found[f"{name} (ms)"] = browser.run(f"{_READY} {_TIMED % script} return performance.now() - start")
-            if screenshot:
-                screenshot.write_bytes(browser.screenshot())
-    finally:
-        for daemon in cli.daemons:
-            daemon.stop()
-        await bus.close()
-        server.stop()
     return found
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--screenshot", type=Path, help="where to save a picture of the largest fleet")
-    screenshot, results = parser.parse_args().screenshot, []
-    for size in SIZES:
-        with TemporaryDirectory() as folder:
-            results.append(asyncio.run(measure(size, Path(folder), screenshot)))
-    small, large = results
-    print(f"{'nodes':<46}{SIZES[0]:>9,}{SIZES[1]:>9,}    ratio")
-    for name in small:
-        print(f"{name:<46}{small[name]:>9,.1f}{large[name]:>9,.1f}{large[name] / small[name]:>9.1f}")
-
-
-if __name__ == "__main__":
-    main()
+async def measure():
+    small, large = [await figures(size) for size in SIZES]
+    for name, ours in large.items():
+        row = Row(f"The page, {SIZES[1]:,} nodes: {name}", f"{ours:,.0f}", f"{small[name]:,.0f}")
+        row.ratio = f"{ours / small[name]:.1f}"
+        if name in (BETWEEN, CHANGE):
+            row.target, row.met = "under 2,000", ours < 2000
+        yield row
