@@ -18,11 +18,11 @@ import nats.js.errors
 from nats.aio.client import Client, RawCredentials
 
 from gpu_watchdog.bus.node_login import NodeLogin
+from gpu_watchdog.bus.permissions import inbox_of
 from gpu_watchdog.bus.port import BusError, ConflictError, DeniedError, TooLargeError, UnreachableError
 from gpu_watchdog.config.bus import BusSettings, TlsSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.config.section import read_text
-from gpu_watchdog.model.subjects import escape
 from gpu_watchdog.tls import lenient
 
 TIMEOUT = 3.0
@@ -139,7 +139,7 @@ class Connection:
                 await client.connect(
                     url,
                     name=f"gpu-watchdog {node or ''}".strip(),
-                    inbox_prefix=f"_INBOX_{self._settings.prefix}.{escape(node)}" if node else "_INBOX",
+                    inbox_prefix=inbox_of(self._settings.prefix, node) if node else "_INBOX",
                     error_cb=self._note_error,
                     allow_reconnect=False,
                     max_reconnect_attempts=1,

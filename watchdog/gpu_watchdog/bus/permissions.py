@@ -92,8 +92,8 @@ def accounts(prefix: str, passwords: Mapping[str, str], issuer: str | None = Non
         *guest("reader", reading, "_INBOX.>", with_api=True),
     ]
     for name in sorted(name for name in passwords if name.startswith(NODE)):
-        token = escape(name.removeprefix(NODE))
-        lines += guest(name, _reporting(prefix, token), _inbox(prefix, token), with_api=False)
+        node = name.removeprefix(NODE)
+        lines += guest(name, _reporting(prefix, escape(node)), f"{inbox_of(prefix, node)}.>", with_api=False)
     if not issuer:
         return "\n".join([*lines, "}", ""])
     authenticator = user(AUTHENTICATOR, ["$SYS._INBOX.>"], CALLOUT)
@@ -106,7 +106,7 @@ def joined_rights(prefix: str, node: str) -> dict[str, Any]:
     """As in a user's JWT."""
     publish = [JOINED_ROOT + subject for subject in _reporting(prefix, escape(node))]
     limits = {"subs": _NODE_SUBSCRIPTIONS, "data": -1, "payload": -1}
-    return {"pub": {"allow": publish}, "sub": {"allow": [_inbox(prefix, escape(node))]}, **limits}
+    return {"pub": {"allow": publish}, "sub": {"allow": [f"{inbox_of(prefix, node)}.>"]}, **limits}
 
 
 def _joined_account(prefix: str) -> Iterator[str]:
@@ -116,8 +116,9 @@ def _joined_account(prefix: str) -> Iterator[str]:
     yield "    ]\n  }"
 
 
-def _inbox(prefix: str, token: str) -> str:
-    return f"_INBOX_{prefix}.{token}.>"
+def inbox_of(prefix: str, node: str) -> str:
+    """The subject below which the node gets its replies."""
+    return f"_INBOX_{prefix}.{escape(node)}"
 
 
 def _reporting(prefix: str, token: str) -> list[str]:
