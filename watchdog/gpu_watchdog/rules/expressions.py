@@ -57,38 +57,46 @@ class Expression:
         _check_constants(source, event_type)
 
     def holds(self, data: Mapping[str, Any]) -> bool:
-        try:
-            result = self._program.eval(data=data).value()
-        except RuntimeError as error:
-            result = str(error)
-        if not isinstance(result, bool):
+        if not isinstance(result := _value(self._program, data), bool):
             raise EvaluationError(f"`when` gave neither true nor false: {result}")
         return result
 
     def may_hold(self, data: Mapping[str, Any]) -> bool:
         """False only if it is false whatever the fields that `data` leaves out are."""
-        return _may_hold(self._program, data)
+        return _value(self._program, data) is not False
 
 
-class AnyOf:
-    """Several checked expressions as one. If one fails and none is true, CEL's `||` fails too."""
+class Sieve:
+    """Several checked expressions as one, since starting an evaluation costs as much as ten of them."""
 
     def __init__(self, sources: Sequence[str], event_type: str) -> None:
+        self._all = range(len(sources))
+        # A source may end in a comment.
+        bits = [f"(({source}\n) ? {1 << number} : 0)" for number, source in enumerate(sources)]
         try:
-            # A source may end in a comment.
-            self._program = _environments(event_type)[1].compile(" || ".join(f"({source}\n)" for source in sources))
+            self._program = _environments(event_type)[1].compile(_sum_of(bits))
         except RuntimeError:  # Together they are nested too deeply.
-            self._program = _environments(event_type)[1].compile("true")
+            self._program = _environments(event_type)[1].compile("null")
 
-    def may_hold(self, data: Mapping[str, Any]) -> bool:
-        return _may_hold(self._program, data)
+    def passing(self, data: Mapping[str, Any]) -> Sequence[int]:
+        """The numbers of those that are true. If any fails, all of them."""
+        if not isinstance(bits := _value(self._program, data), int):
+            return self._all
+        return [number for number in self._all if bits >> number & 1] if bits else ()
 
 
-def _may_hold(program: cel.Expression, data: Mapping[str, Any]) -> bool:
+def _sum_of(terms: Sequence[str]) -> str:
+    """Balanced, since CEL limits an expression's depth."""
+    half = len(terms) // 2
+    return f"({_sum_of(terms[:half])} + {_sum_of(terms[half:])})" if half else terms[0]
+
+
+def _value(program: cel.Expression, data: Mapping[str, Any]) -> object:
+    """For a failure, its text."""
     try:
-        return program.eval(data=data).value() is not False
-    except RuntimeError:
-        return True
+        return program.eval(data=data).value()
+    except RuntimeError as error:
+        return str(error)
 
 
 @cache

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import cleared_by
 from gpu_watchdog.model.state import Policy
-from gpu_watchdog.rules.expressions import AnyOf, Expression
+from gpu_watchdog.rules.expressions import Expression, Sieve
 from gpu_watchdog.rules.messages import Message
 from gpu_watchdog.rules.schema import RuleSpec, Until
 
@@ -79,13 +79,13 @@ class RuleIndex:
             by_type[rule.spec.event].append(rule)
         self._groups = {kind: list(_in_groups(kind, own)) for kind, own in by_type.items()}
 
-    def groups(self, event_type: str) -> list[tuple[AnyOf | None, list[Rule]]]:
-        """In the order of their files. If a group's test does not hold, no rule in it matches."""
+    def groups(self, event_type: str) -> list[tuple[Sieve | None, list[Rule]]]:
+        """In the order of their files. Only the rules that pass a group's sieve can match."""
         return self._groups.get(event_type, [])
 
 
-def _in_groups(event_type: str, rules: list[Rule]) -> Iterator[tuple[AnyOf | None, list[Rule]]]:
+def _in_groups(event_type: str, rules: list[Rule]) -> Iterator[tuple[Sieve | None, list[Rule]]]:
     for start in range(0, len(rules), _AT_ONCE):
         group = rules[start : start + _AT_ONCE]
-        sources = [rule.spec.when for rule in group if rule.spec.when]
-        yield AnyOf(sources, event_type) if len(sources) == len(group) > 1 else None, group
+        is_worth_it = sum(rule.when is not None for rule in group) > 1
+        yield Sieve([rule.spec.when or "true" for rule in group], event_type) if is_worth_it else None, group

@@ -46,7 +46,6 @@ class Judge:
         self.rules: Sequence[Rule] = ()
         self.is_adopting = False
         self._world, self._stopwatch, self._strikes = world, meter.stopwatch, meter.strikes
-        self._deadline = 0.0
         self._index = RuleIndex(())
         self._adoption: Iterator[None] = iter(())
 
@@ -58,24 +57,22 @@ class Judge:
     def _reindex(self) -> None:
         self._index = RuleIndex(rule for rule in self.rules if self._strikes[rule.spec.name, None] < STRIKES)
 
-    def start_step(self) -> None:
-        self._deadline = self._stopwatch() + min(STEP_SECONDS, self._world.settings.lease / 5)
-
-    @property
-    def has_time(self) -> bool:
-        return self._stopwatch() < self._deadline
+    def _deadline(self) -> float:
+        return self._stopwatch() + min(STEP_SECONDS, self._world.settings.lease / 5)
 
     def go_on_adopting(self) -> None:
         """New rules see every open condition of the fleet, which may take several steps."""
+        deadline = self._deadline()
         for _ in self._adoption:
-            if not self.has_time:
+            if self._stopwatch() >= deadline:
                 return
         self.is_adopting = False
 
     def conditions(self, name: str, raised: list[Event]) -> None:
         """Those that there is no time for are dropped, and the node is asked for them again."""
+        deadline = self._deadline() if raised[1:] else 0
         for number, event in enumerate(limits.admitted(self._world, name, raised)):
-            if number and not self.has_time:
+            if number and self._stopwatch() >= deadline:
                 del self._world.state.nodes[name].conditions[key_of(event)]
                 limits.skip_condition(self._world, name, "time for the rules on one event")
             else:
@@ -86,16 +83,20 @@ class Judge:
             return
         event = self._world.with_labels(event)
         data, clock = _data_of(event), self._stopwatch
-        deadline = clock() + STEP_SECONDS
-        for any_of, rules in groups:
-            # If the group is slow, each of its rules is timed.
+        deadline = None
+        for sieve, rules in groups:
             started = clock()
-            if any_of is None or started > deadline or any_of.may_hold(data) or clock() > started + RULE_SECONDS:
-                for rule in filter(only, rules):
-                    if rule.when and rule.when.loops and clock() > deadline + STEP_SECONDS * rule.policy.takes_node_out:
-                        self._report("rules late", rule, event, f"it was skipped after {STEP_SECONDS:g} s of rules")
-                    else:
-                        self._try(rule, event, data)
+            deadline = deadline or started + STEP_SECONDS
+            if sieve and started <= deadline:
+                passing = sieve.passing(data)
+                # If the group is slow, each of its rules is timed.
+                if clock() <= started + RULE_SECONDS:
+                    rules = [rules[number] for number in passing]
+            for rule in filter(only, rules):
+                if rule.when and rule.when.loops and clock() > deadline + STEP_SECONDS * rule.policy.takes_node_out:
+                    self._report("rules late", rule, event, f"it was skipped after {STEP_SECONDS:g} s of rules")
+                else:
+                    self._try(rule, event, data)
 
     def relabeled(self, name: str, previous: dict[str, str]) -> None:
         """Tries the rules that read labels again: on the matches that still wait, and on the open conditions."""

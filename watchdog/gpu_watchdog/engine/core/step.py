@@ -85,7 +85,6 @@ class Core:
         while due := world.timers.pop(now):
             self._wake(*due)
             self._cascade(decisions)
-        self.judge.start_step()
         self._take(given)
         self._cascade(decisions)
         while isinstance(given, inputs.Tick) and (
