@@ -164,7 +164,8 @@ class Core:
         elif not event.data.get("drill"):
             overrides.follow_twins(world, event)
             machines.hear(world, event)
-        node.seen[:] = [*node.seen[1 - REMEMBERED_IDS :], digest]
+        node.seen.append(digest)
+        del node.seen[:-REMEMBERED_IDS]
         self._observe(event)
         if event.type == "agent.stopped" and name in known:
             nodes.review(world, name)
@@ -208,8 +209,9 @@ class Core:
                 world.state.tallies.remove(rule.group_at(name, event.slot))
         if not cleared_by(event.type):
             self.judge.event(event)
-        self.judge.conditions(name, raised)
-        likely_causes.follow(world, name, raised)
+        if raised:
+            self.judge.conditions(name, raised)
+            likely_causes.follow(world, name, raised)
         if levels:
             machines.listed(world, name, levels)
 

@@ -4,6 +4,7 @@ import heapq
 import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from hashlib import sha1
 from typing import Literal
 
 from gpu_watchdog.config.engine import EngineSettings
@@ -21,6 +22,7 @@ SURVEYED = "surveyed"
 NODE_LABELS = "node labels"
 """The key of a memo: the patterns that the nodes' labels were merged by."""
 _MAX_LABEL_BYTES = 64 * 1024
+_NAMESPACE = uuid.NAMESPACE_OID.bytes
 
 
 Kind = Literal["node", "incident", "fault", "tallies", "silences", "memos"]
@@ -133,8 +135,11 @@ class World:
         return " ".join(self.node_labels) != (memo.value if memo else "")
 
     def new_id(self) -> str:
+        """The same as `uuid.uuid5`, in a quarter of the time."""
         self._ids += 1
-        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._seed} {self._ids}"))
+        name = _NAMESPACE + f"{self._seed} {self._ids}".encode()
+        text = sha1(name, usedforsecurity=False).hexdigest()
+        return f"{text[:8]}-{text[8:12]}-5{text[13:16]}-{'89ab'[int(text[16], 16) % 4]}{text[17:20]}-{text[20:32]}"
 
     def decide(self, data: EventData) -> None:
         if node := self.state.nodes.get(data.node):
@@ -149,8 +154,11 @@ class World:
         if name not in nodes:
             nodes.put(name, NodeState())
             self.index(name)
-        self.label(name, labels)
-        return nodes.edit(name)
+        node = nodes.edit(name)
+        # Otherwise there is nothing to merge, and nothing new.
+        if self.node_labels or node.scheduler_labels is not None or labels not in (None, node.labels):
+            self.label(name, labels)
+        return node
 
     def label(self, name: str, agents: dict[str, str] | None = None, schedulers: dict[str, str] | None = None) -> None:
         """The one place where a node's labels change. The record is edited only if they do."""

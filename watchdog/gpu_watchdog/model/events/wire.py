@@ -3,6 +3,7 @@
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_core import to_json
 
 from gpu_watchdog.model.events.base import MAX_EVENT_BYTES, Common, Event, Levels
 from gpu_watchdog.model.events.catalog import CATALOG
@@ -13,6 +14,8 @@ from gpu_watchdog.model.tolerant import read_tolerantly
 # Stored state wraps events in a few more levels, and must stay within what its JSON parser reads back.
 MAX_NESTING = 32
 MAX_NAMING = 2000
+# Without any of these the event would mean something else: one GPU's reset would be the whole node's.
+_VITAL = Common.model_fields.keys() - {"owners"}
 
 
 class BadEventError(Exception):
@@ -55,9 +58,8 @@ def _readable(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _common(given: dict[str, Any]) -> dict[str, Any]:
-    # Without any other common field the event would mean something else: one GPU's reset would be the whole node's.
-    data: dict[str, Any] = read_tolerantly(Common, given, vital=Common.model_fields.keys() - {"owners"})[1]
-    if len(str([data.get(name) for name in ("condition", "gpu", "component")])) > MAX_NAMING:
+    data: dict[str, Any] = read_tolerantly(Common, given, _VITAL)[1]
+    if len(to_json((data.get("condition"), data.get("gpu"), data.get("component"))).decode()) > MAX_NAMING:
         raise BadEventError(f"condition, gpu and component are over the limit of {MAX_NAMING:,} characters")
     # A kind of drill that is not known goes no further than the mildest.
     return data if data.get("drill") in (None, "cordon") else data | {"drill": "notify"}
