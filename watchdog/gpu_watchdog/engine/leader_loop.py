@@ -15,6 +15,7 @@ from gpu_watchdog.bus.port import Batch, Bus, BusError, TooLargeError, publish
 from gpu_watchdog.engine.core.inputs import Input, Noticed, Published, Tick
 from gpu_watchdog.engine.core.limits import RATE
 from gpu_watchdog.engine.core.step import Core
+from gpu_watchdog.engine.cpu_clock import CpuClock
 from gpu_watchdog.engine.leadership import ACT_FOR, RENEW_AFTER, BusClock
 from gpu_watchdog.engine.rate_limit import RateLimit
 from gpu_watchdog.engine.worker_channel import Inbox, WorkerChannel
@@ -34,6 +35,8 @@ Work = Coroutine[Any, Any, None]
 _STALLED = 1.5
 ROUND_SECONDS = 0.25
 """After this long, or a tenth of the lease, a round stores what it has done and leaves the rest for the next."""
+CATCH_UP_SECONDS = 1.0
+"""While a backlog is read, the state is stored this often, or every tenth of the lease."""
 
 
 class LeaderLoop:
@@ -55,7 +58,7 @@ class LeaderLoop:
         self._backlog_ends = 0
         self._quiet_batches = 0
         self._behind_at: float | None = None
-        self._decisions: list[Event] = []
+        self._cpu = CpuClock()
         self._rate_limit = RateLimit()
         self._quota = Quota(bus, lambda: store.head.position)
 
@@ -97,12 +100,15 @@ class LeaderLoop:
             while self._has_unread and time.monotonic() < deadline:
                 self._unfinished = self._take(self._unfinished or self._batches.get_nowait(), deadline)
                 heard = time.monotonic()
-            outcomes = self.channel.take_outcomes() if self._is_current else []
+            takes_outcomes = self._is_current and (self._inbox.is_due or state.changed)
+            outcomes = self.channel.take_outcomes() if takes_outcomes else []
             for given in (*outcomes, Tick()) if self._is_current else ():
                 self._step(given, self._behind_at or self._clock.now())
             changed |= state.changed
             touched.update(state.nodes.changed)
-            if state.changed or time.monotonic() > self._renewed + lease * RENEW_AFTER:
+            # While it catches up no worker waits for the changes, and most of them are soon changed again.
+            wait = 0 if self._is_current else min(CATCH_UP_SECONDS, lease / 10)
+            if time.monotonic() >= self._renewed + (wait if state.changed else lease * RENEW_AFTER):
                 await self._commit()
             self._check_lease()
             if self._is_current:
@@ -153,9 +159,9 @@ class LeaderLoop:
             self._quota.saw(entry)
             is_input = not entry.subject.startswith("decisions.")
             if is_input and self._rate_limit.admits(entry) and (event := event_in(entry)):
-                started = time.thread_time()
+                started = self._cpu.read()
                 self._step(event, now)
-                self._rate_limit.charge(entry, time.thread_time() - started)
+                self._rate_limit.charge(entry, self._cpu.read() - started)
         for sender in self._rate_limit.take_floods():
             node = sender if sender in self._core.world.state.nodes else FLEET
             self._step(Noticed(NodeFlooding(node=node, sender=one_line(sender, 253), per_second=RATE)), now)
@@ -170,7 +176,7 @@ class LeaderLoop:
 
     def _step_once(self, given: Input, now: float) -> None:
         try:
-            self._decisions += self._core.step(given, now)
+            self._core.step(given, now)
         except Exception:
             if not isinstance(given, Event):
                 raise
@@ -182,9 +188,6 @@ class LeaderLoop:
         await self._store.commit(self._core.world.state, position=self._position)
         self._renew(started)
         await self._clock.follow(started)
-        for event in self._decisions:
-            log.info(event.type, node=event.node, detail=describe(event))
-        self._decisions.clear()
 
     def _renew(self, since: float) -> None:
         if self._expiry:
@@ -226,4 +229,5 @@ class LeaderLoop:
                     await publish(self._bus, event)
                 except TooLargeError:
                     log.warning("a decision is too large to publish", type=event.type, node=event.node)
+                log.info(event.type, node=event.node, detail=describe(event))
             await self.channel.report(Published([event.id for event in events]))

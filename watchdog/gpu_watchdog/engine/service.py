@@ -1,6 +1,7 @@
 """The engine daemon: become leader, lead, and start again if the lease or the bus is lost."""
 
 import asyncio
+import gc
 import os
 import socket
 import time
@@ -14,6 +15,7 @@ from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.engine.authenticator import Authenticator
 from gpu_watchdog.engine.core.judge import Meter
 from gpu_watchdog.engine.core.step import Core
+from gpu_watchdog.engine.cpu_clock import CpuClock
 from gpu_watchdog.engine.leader_loop import LeaderLoop
 from gpu_watchdog.engine.leadership import BusClock, become_leader, resign
 from gpu_watchdog.engine.worker_channel import Inbox
@@ -30,6 +32,9 @@ from gpu_watchdog.model.actions import Receiver
 from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.retry import Retry
 from gpu_watchdog.rules.loading import rules_in_force
+
+# The state is many objects with no cycles. At Python's default, a growing one is searched for them again and again.
+_OBJECTS_PER_COLLECTION = 20_000
 
 
 class Engine:
@@ -56,7 +61,7 @@ class Engine:
         self.notifiers = {
             name: Notifier(name, self._receivers[name], each) for name, each in engine.destinations.items()
         }
-        self._meter = Meter(time.thread_time)
+        self._meter = Meter(CpuClock().read)
         self._inbox = Inbox()
         self._commands = CommandRunner(engine.commands, self._inbox)
         self.core: Core | None = None
@@ -80,6 +85,7 @@ class Engine:
         log.info("rules reloaded", rules=len(self._rules))
 
     async def run(self) -> None:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._lead_or_stand_by())
             if self.authenticator:

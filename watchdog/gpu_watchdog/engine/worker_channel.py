@@ -15,6 +15,8 @@ class Inbox:
     def __init__(self) -> None:
         self.items: list[Input] = []
         self.wake = asyncio.Event()
+        self.is_due = False
+        """Whether the items are worth a commit of their own by now."""
         self._gathering: asyncio.TimerHandle | None = None
 
     def post(self, item: Input) -> None:
@@ -24,7 +26,7 @@ class Inbox:
             self._gathering = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._gathered)
 
     def _gathered(self) -> None:
-        self._gathering = None
+        self._gathering, self.is_due = None, True
         self.wake.set()
 
 
@@ -32,6 +34,8 @@ class WorkerChannel:
     def __init__(self, world: World, inbox: Inbox) -> None:
         self._world = world
         self._inbox = inbox
+        # The last term may have taken items that it could not store.
+        inbox.is_due = True
         self._open = asyncio.Event()
         self._stored = asyncio.Event()
         self._next_round = asyncio.Event()
@@ -69,6 +73,7 @@ class WorkerChannel:
 
     def take_outcomes(self) -> list[Input]:
         self._this_round, self._next_round = self._next_round, asyncio.Event()
+        self._inbox.is_due = False
         return list(self._inbox.items)
 
     def open(self, outcomes_taken: int, changed: bool) -> None:
