@@ -45,6 +45,10 @@ def contents(node):
     return node["metadata"].get("labels"), node["metadata"].get("annotations"), node["spec"], node["status"]
 
 
+def managers(node):
+    return {entry["manager"] for entry in node["metadata"]["managedFields"]}
+
+
 def conditions(node):
     return {condition["type"]: condition for condition in node["status"]["conditions"]}
 
@@ -157,6 +161,71 @@ async def test_a_taint_added_between_our_read_and_write_is_kept(kube, watchdog, 
     before_write.append(lambda: kube.api("PATCH", N1, {"spec": {"taints": [THEIR_TAINT]}}))
     assert await watchdog.cordon("n1", "c1", "lost") == "ours"
     assert kube.node("n1")["spec"]["taints"] == [THEIR_TAINT, OUR_TAINT]
+
+
+@pytest.fixture
+def watch(kube, watchdog):
+    """Lets the adapter see the nodes as the engine's watch does."""
+
+    async def watch():
+        source = KubernetesSettings(**kube.config).open_allocations(watchdog)
+        await source.read()
+        await source.close()
+
+    return watch
+
+
+@pytest.mark.parametrize(
+    "theirs",
+    [
+        {},
+        {"metadata": {"labels": {"example.com/repair": "fans", "rack": "r1"}}, "spec": {"taints": [THEIR_TAINT]}},
+        {"metadata": {"annotations": {"team": "vision"}}, "spec": {"taints": [OUR_TAINT]}},
+        {"metadata": {"managedFields": [{}]}},
+    ],
+)
+async def test_a_node_that_the_watch_has_shown_gets_the_same_cordon_with_no_read(
+    kube, watchdog, watch, monkeypatch, theirs
+):
+    for name in ("n1", "n2"):
+        kube.api("PATCH", f"/api/v1/nodes/{name}", theirs)
+    await watchdog.cordon("n2", "c1", "lost")
+    await watch()
+    monkeypatch.delattr(AsyncClient, "get")
+    assert await watchdog.cordon("n1", "c1", "lost") == "ours"
+    watched, read = kube.node("n1"), kube.node("n2")
+    assert contents(watched)[:3] == contents(read)[:3]
+    assert managers(watched) == managers(read)
+
+
+async def test_what_has_changed_since_the_watch_showed_a_node_is_respected(kube, watchdog, watch):
+    kube.add_nodes("n3")
+    await watch()
+    kube.cordon("n1")
+    kube.api("PATCH", "/api/v1/nodes/n2", {"spec": {"taints": [THEIR_TAINT]}})
+    kube.api("DELETE", "/api/v1/nodes/n3")
+    assert await watchdog.cordon("n1", "c1", "lost") == "foreign"
+    assert "annotations" not in kube.node("n1")["metadata"]
+    assert await watchdog.cordon("n2", "c1", "lost") == "ours"
+    assert kube.node("n2")["spec"]["taints"] == [THEIR_TAINT, OUR_TAINT]
+    with pytest.raises(ActionError, match="has no node"):
+        await watchdog.cordon("n3", "c1", "lost")
+
+
+async def test_a_node_that_the_watch_has_shown_as_out_or_overridden_is_read_again(kube, watchdog, watch):
+    await watchdog.cordon("n1", "c1", "lost")
+    kube.uncordon("n1")
+    kube.cordon("n2")
+    await watch()
+    kube.uncordon("n2")
+    assert [await watchdog.cordon(name, "c1", "lost") for name in ("n1", "n2")] == ["lifted", "ours"]
+
+
+async def test_a_relapse_just_after_a_release_needs_no_read(watchdog, monkeypatch):
+    await watchdog.cordon("n1", "c1", "lost")
+    await watchdog.release("n1")
+    monkeypatch.delattr(AsyncClient, "get")
+    assert await watchdog.cordon("n1", "c2", "lost") == "ours"
 
 
 async def test_a_node_that_never_holds_still_is_left_for_the_next_attempt(kube, watchdog, before_write):

@@ -58,7 +58,8 @@ class SchedulerSettings(Section):
         """
         raise NotImplementedError
 
-    def open_allocations(self) -> Allocations:
+    def open_allocations(self, scheduler: Scheduler | None = None) -> Allocations:
+        """It may pass what it reads on to a `scheduler` from `open`, to spare that a read of its own."""
         raise NotImplementedError
 
 

@@ -142,7 +142,7 @@ class Engine:
         self.liveness = liveness = Liveness(bus, channel)
         workers = [liveness.listen(requests, engine.silent_after), liveness.finish_probations(), requests.run(channel)]
         workers += [notifier.run(channel, bus) for notifier in self.notifiers.values()]
-        workers.append(census.take_census(bus, channel, engine))
+        workers.append(census.take_census(bus, channel, engine, self._scheduler))
         workers.append(FaultRecorder(bus, channel, lambda: loop.lag > 0).run())
         if engine.owners:
             workers.append(find_owners(channel, bus, engine, None if engine.dry_run else self._scheduler))

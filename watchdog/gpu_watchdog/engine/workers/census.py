@@ -25,7 +25,7 @@ from gpu_watchdog.engine.workers.disagreements import Disagreements, Finding
 from gpu_watchdog.engine.workers.labels import LabelWatch, in_parts
 from gpu_watchdog.engine.workers.roster import RosterWatch
 from gpu_watchdog.logs import log
-from gpu_watchdog.model.actions import ActionError, Allocations
+from gpu_watchdog.model.actions import ActionError, Allocations, Scheduler
 from gpu_watchdog.model.allocations import FORMAT, Allocation, Survey
 from gpu_watchdog.model.subjects import FLEET, escape
 from gpu_watchdog.model.text import one_line
@@ -42,9 +42,9 @@ _REWRITE = 1800.0
 _WRITES_AT_ONCE = 32
 
 
-async def take_census(bus: Bus, channel: WorkerChannel, settings: EngineSettings) -> None:
+async def take_census(bus: Bus, channel: WorkerChannel, settings: EngineSettings, scheduler: Scheduler | None) -> None:
     async with asyncio.TaskGroup() as group:
-        group.create_task(_survey(bus, channel, settings))
+        group.create_task(_survey(bus, channel, settings, scheduler))
         group.create_task(_compare(bus, channel, settings.reconcile_interval))
         with suppress(TimeoutError):
             await asyncio.wait_for(channel.may_read.wait(), LONGEST_WAIT)
@@ -100,7 +100,7 @@ class AllocationWriter:
         await self._bus.put("allocations", SURVEY, msgspec.json.encode(survey))
 
 
-async def _survey(bus: Bus, channel: WorkerChannel, settings: EngineSettings) -> None:
+async def _survey(bus: Bus, channel: WorkerChannel, settings: EngineSettings, scheduler: Scheduler | None) -> None:
     section = settings.scheduler
     writer = AllocationWriter(bus, section.kind if section else None)
     retry = Retry("cannot keep the scheduler's view on the bus")
@@ -115,7 +115,7 @@ async def _survey(bus: Bus, channel: WorkerChannel, settings: EngineSettings) ->
                     try:
                         if source is None:
                             await writer.announce()
-                            stack.push_async_callback((source := section.open_allocations()).close)
+                            stack.push_async_callback((source := section.open_allocations(scheduler)).close)
                         if not channel.may_read.is_set():
                             await _read_labels_first(source, labels, channel)
                         pause = await _copy(source, section.node_names, roster, labels, writer, channel)

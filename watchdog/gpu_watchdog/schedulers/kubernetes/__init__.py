@@ -66,10 +66,11 @@ class Settings(SchedulerSettings):
 
         return Kubernetes(self, fleet)
 
-    def open_allocations(self) -> Allocations:
+    def open_allocations(self, scheduler: Scheduler | None = None) -> Allocations:
         from gpu_watchdog.schedulers.kubernetes.allocations import KubernetesAllocations
+        from gpu_watchdog.schedulers.kubernetes.scheduler import Kubernetes
 
-        return KubernetesAllocations(self)
+        return KubernetesAllocations(self, scheduler.free_nodes if isinstance(scheduler, Kubernetes) else None)
 
 
 def describe_resource(name: str) -> Resource | None:

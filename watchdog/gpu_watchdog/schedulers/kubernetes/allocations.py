@@ -9,6 +9,7 @@ from gpu_watchdog.concurrent_calls import gather_all
 from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.schedulers.kubernetes import Settings
 from gpu_watchdog.schedulers.kubernetes.connection import connect, explained
+from gpu_watchdog.schedulers.kubernetes.free_nodes import FreeNodes
 from gpu_watchdog.schedulers.kubernetes.mirror import Json, Mirror
 from gpu_watchdog.schedulers.kubernetes.pools import Holding, read_node, read_pod, with_claims
 
@@ -17,7 +18,8 @@ _HOLDING = "spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed"
 
 
 class KubernetesAllocations:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, free_nodes: FreeNodes | None = None) -> None:
+        self._free_nodes = free_nodes
         self._client = connect(settings, "gpu-watchdog")
         self._is_gpu = lru_cache(1024)(lambda name: any(fnmatchcase(name, each) for each in settings.gpu_resources))
         self._owner_annotation = settings.owner_annotation
@@ -29,7 +31,7 @@ class KubernetesAllocations:
         self._joined: dict[str, Allocation] = {}
 
     async def read(self) -> dict[str, Allocation]:
-        both = self._node_mirror.catch_up(self._nodes.clear), self._pod_mirror.catch_up(self._forget_pods)
+        both = self._node_mirror.catch_up(self._forget_nodes), self._pod_mirror.catch_up(self._forget_pods)
         with explained():
             await gather_all(both)
         self._joined = {
@@ -44,6 +46,8 @@ class KubernetesAllocations:
     def _node_changed(self, node: Json, exists: bool) -> None:
         name = node["metadata"]["name"]
         self._joined.pop(name, None)
+        if self._free_nodes:
+            self._free_nodes.saw(node, exists)
         if exists:
             self._nodes[name] = read_node(node, self._is_gpu, self._node_labels)
         else:
@@ -59,6 +63,11 @@ class KubernetesAllocations:
             del on_node[uid]
         if not on_node:
             del self._pods[holding.node]
+
+    def _forget_nodes(self) -> None:
+        self._nodes.clear()
+        if self._free_nodes:
+            self._free_nodes.clear()
 
     def _forget_pods(self) -> None:
         self._pods.clear()

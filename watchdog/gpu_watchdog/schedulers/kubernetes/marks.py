@@ -83,6 +83,19 @@ class Marks:
     def read(self, node: Node) -> Mark:
         return _stored(Mark, node, self._mark)
 
+    def outline(self, node: dict[str, Any]) -> dict[str, Any] | None:
+        """All that `cordon` reads of a free node, which is a few of its kilobytes. None if it is not free."""
+        metadata, spec = node["metadata"], node.get("spec", {})
+        if spec.get("unschedulable") or self._mark in metadata.get("annotations", {}):
+            return None
+        labels = metadata.get("labels", {})
+        kept = {
+            "resourceVersion": metadata["resourceVersion"],
+            "labels": {key: labels[key] for key in (self.label, *self._settings.labels) if key in labels},
+            "managedFields": [{}] if metadata.get("managedFields") else [],
+        }
+        return {"metadata": kept, "spec": {"taints": spec.get("taints")}}
+
     def cordon(self, node: Node, cordon_id: str, reason: str) -> Patch | None:
         mark = self.read(node)
         if self.owner(node) == "ours":

@@ -1,4 +1,4 @@
-"""Cordons, releases and drains Kubernetes nodes. Every write is conditional on the node being as it was just read."""
+"""Cordons, releases and drains Kubernetes nodes. Every write is conditional on the node being as it was last read."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +19,7 @@ from gpu_watchdog.model.text import one_line
 from gpu_watchdog.schedulers.kubernetes import Settings
 from gpu_watchdog.schedulers.kubernetes.connection import connect, explained, is_gone
 from gpu_watchdog.schedulers.kubernetes.deferred_writes import DeferredWrites
+from gpu_watchdog.schedulers.kubernetes.free_nodes import FreeNodes
 from gpu_watchdog.schedulers.kubernetes.marks import OPERANDS, Marks, Patch
 from gpu_watchdog.schedulers.kubernetes.pods import Workload, evict, jobs_of, pods_on
 from gpu_watchdog.schedulers.kubernetes.rights import check_rights
@@ -37,6 +38,7 @@ class Kubernetes:
         self._settings = settings
         self._clock = clock
         self._marks = Marks(settings, fleet)
+        self.free_nodes = FreeNodes(self._marks)
         self._deferred = DeferredWrites()
         self._client = connect(settings, self._marks.manager)
 
@@ -77,7 +79,7 @@ class Kubernetes:
             return self._marks.set_condition(current, reason, self._clock()) if ours else None
 
         with explained(), self._deferred.urgent():
-            before, after = await self._change(Node, node, await self._get(node), plan)
+            before, after = await self._change(Node, node, self.free_nodes.take(node) or await self._get(node), plan)
         if (owner := self._marks.owner(after)) == "free":
             raise ActionError("Kubernetes accepted the cordon but dropped it; is an admission webhook undoing it?")
         if owner != "ours":
@@ -104,6 +106,7 @@ class Kubernetes:
                 before, after = await self._change(Node, node, current, self._marks.release)
         except UnknownNodeError:
             return "free"
+        self.free_nodes.saw(after.to_dict())
         if self._marks.owner(before) == "ours":
             await self._announce(node, after, "Normal", "GPUWatchdogRelease", "Returned to service")
         return "foreign" if self._marks.owner(after) == "foreign" else "free"

@@ -39,7 +39,7 @@ class Settings(SchedulerSettings):
 
         return Slurm(self, fleet)
 
-    def open_allocations(self) -> Allocations:
+    def open_allocations(self, scheduler: Scheduler | None = None) -> Allocations:
         from gpu_watchdog.schedulers.slurm.allocations import SlurmAllocations
 
         return SlurmAllocations(self)
