@@ -74,8 +74,8 @@ async def xid_to_cordon():
         figures,
         f"{call * 1000:.1f} ms",
         f"{median / call:.1f}",
-        "at most 5",
-        median <= 5 * call,
+        "at most 2, never above 3",
+        median <= 2 * call,
     )
 
 
@@ -116,8 +116,8 @@ async def mass_failure():
         f"{ours:.0f}/s",
         f"{bare:.0f}/s",
         f"{ours / bare:.2f}",
-        "at least 0.7",
-        ours >= 0.7 * bare,
+        "at least 0.85",
+        ours >= 0.85 * bare,
     )
 
 

@@ -91,6 +91,7 @@ async def read_and_parse(client, first):
 async def measure():
     ours, bare = await compare(0.05)
     name = "Engine, 100 rules, 5% of events open or end an incident"
-    yield Row(name, f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}", "at least 0.5", ours >= bare / 2)
+    yield Row(name, f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}", "at least 0.6", ours >= 0.6 * bare)
     ours, bare = await compare(1)
-    yield Row("The same, if every event does", f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}")
+    name = "The same, if every event does"
+    yield Row(name, f"{ours:,.0f}/s", f"{bare:,.0f}/s", f"{ours / bare:.2f}", "at least 0.25", ours >= 0.25 * bare)
