@@ -71,6 +71,8 @@ class Sieve:
 
     def __init__(self, sources: Sequence[str], event_type: str) -> None:
         self._all = range(len(sources))
+        words = {token for source in sources for token in tokens_of(source)}
+        self._fields = words & {name.partition(".")[0] for name in fields_of(event_type)}
         # A source may end in a comment.
         bits = [f"(({source}\n) ? {1 << number} : 0)" for number, source in enumerate(sources)]
         try:
@@ -80,7 +82,9 @@ class Sieve:
 
     def passing(self, data: Mapping[str, Any]) -> Sequence[int]:
         """The numbers of those that are true. If any fails, all of them."""
-        if not isinstance(bits := _value(self._program, data), int):
+        # CEL takes time for each field that it is given.
+        bits = _value(self._program, {name: data[name] for name in self._fields if name in data})
+        if not isinstance(bits, int):
             return self._all
         return [number for number in self._all if bits >> number & 1] if bits else ()
 

@@ -145,9 +145,9 @@ def _begin(world: World, fault: Fault, can_relapse: bool) -> None:
 
 
 def _follow_wave(world: World, fault: Fault) -> None:
-    if fault.drill or fault.node == FLEET or fault.cause.one_off or len(fault.waves) == _MAX_WAVES:
+    if fault.drill or fault.node == FLEET or (cause := fault.cause).one_off or len(fault.waves) == _MAX_WAVES:
         return
-    if (kind := fault.cause.kind) != kind_of(fault.wave or ""):
+    if (kind := cause.kind) != kind_of(fault.wave or ""):
         memo = world.state.memos.get(key := f"wave {kind}")
         first, _, start = (memo.value if memo else f"{fault.id} {world.now}").partition(" ")
         world.remember(key, f"{first} {start}", min(WAVE_GAP, float(start) + WAVE_LENGTH - world.now))

@@ -201,8 +201,9 @@ class World:
 
     def namesakes(self, name: str) -> list[str]:
         """The other records that stand for the same node of the scheduler."""
-        others = self._namesakes.get(self.names.of(name), ()) if self._maps_names else ()
-        return [other for other in others if other != name]
+        if not self._maps_names:
+            return []
+        return [other for other in self._namesakes.get(self.names.of(name), ()) if other != name]
 
     def record_of(self, name: str) -> str | None:
         """The name under which the node is kept, which a rename changes."""

@@ -13,6 +13,7 @@ from gpu_watchdog.model.snapshot import Component, Gpu, Owner
 from gpu_watchdog.model.subjects import Channel
 
 MAX_EVENT_BYTES = 256 * 1024
+_SOURCES = {"decisions": "/engine", "commands": "/operator"}
 
 NodeName = Annotated[str, Field(min_length=1, max_length=253)]
 Severity = Literal["info", "warning", "critical"]
@@ -137,10 +138,9 @@ class Event(Model):
 
     @classmethod
     def of(cls, data: EventData, now: float, event_id: str | None = None) -> Self:
-        source = {"events": f"/nodes/{quote(data.node, safe='')}", "decisions": "/engine", "commands": "/operator"}
         return cls(
             id=event_id or str(uuid.uuid4()),
-            source=source[data.channel],
+            source=_SOURCES.get(data.channel) or f"/nodes/{quote(data.node, safe='')}",
             type=data.type,
             time=datetime.fromtimestamp(round(now, 3), UTC),
             data=data.model_dump(mode="json", exclude_none=True, exclude=None if data.owners else {"owners"}),

@@ -10,10 +10,12 @@ def follow(conditions: dict[str, Event], event: Event, shared: bool = False) -> 
     Returns the raising events of the conditions that it opened, and of those that it cleared. If the node's name is
     `shared` by several senders, each clears only its own.
     """
-    raised = [event] if cleared_by(event.type) else []
+    raised, levels = [event] if cleared_by(event.type) else [], levels_in(event)
+    if not (conditions or raised or levels):
+        return [], []
     own = {key: cause for key, cause in conditions.items() if cause.sender == event.sender} if shared else conditions
     cleared = [key for key, cause in own.items() if _clears(event, cause)]
-    if levels := levels_in(event):
+    if levels:
         raised += [each.as_event(event) for each in levels.conditions or () if is_from_agent(each.type)]
         unlisted = (key for key in omitted(own, levels) if key not in cleared)
         cleared += [key for key in unlisted if _covers(event, levels, own[key])]
