@@ -112,9 +112,8 @@ def family(pid):
 
 
 def cpu_seconds(pid):
-    """Of a process and its living children. The scheduler's own figure is finer than clock ticks."""
-    tasks = (path for member in family(pid) for path in Path(f"/proc/{member}/task").glob("*/schedstat"))
-    return sum(int(path.read_text().split()[0]) for path in tasks) / 1e9
+    """Of a process and its living children, with their threads that have ended. The ids are clock_getcpuclockid's."""
+    return sum(time.clock_gettime(~member << 3 | 2) for member in family(pid))
 
 
 def megabytes(pid, kind="Pss"):
