@@ -27,7 +27,7 @@ VIEWERS, READINGS, CHANGES = 20, 8, 9
 BETWEEN, CHANGE = "between readings (ms)", "a change reaches the page (ms)"
 
 _SHOWN = (
-    """while (!document.querySelector('a.mark.critical[href*="%s"]')) await new Promise((go) => setTimeout(go, 50));"""
+    """while (!document.querySelector('a[title^="%s: critical"]')) await new Promise((go) => setTimeout(go, 50));"""
 )
 _READY = "const {showFleet} = await import('./static/fleet.js'), fleet = await (await fetch('api/fleet')).json();"
 # Each gives the milliseconds until the browser has laid the result out and painted it.

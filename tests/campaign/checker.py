@@ -1,20 +1,26 @@
 """Compares what was injected with what was decided and done. It reads a `Record`, and none of the product's code."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from datetime import datetime
 from itertools import pairwise
 from typing import NamedTuple
 
-from campaign.record import JUMP
+from campaign.record import JUMP, STEPS
 
 _LEVELS = {
     "device.lost": ("lost", True),
     "device.recovered": ("lost", False),
     "temperature.crossed": ("hot", True),
     "temperature.recovered": ("hot", False),
+    "repair.pending": ("worn", True),
+    "repair.completed": ("worn", False),
 }
-_RULES = ("lost", "hot", "xid")
+_RULES = ("lost", "hot", "worn", "xid")
+_WIPES = ("stream", "bus")
+_END_OF_RUNG = ("remediation.completed", "remediation.failed", "remediation.exhausted", "node.retired", "node.replaced")
+_NOTICED = 2  # The seconds by which a machine or the watch may be late in seeing a change.
 _LONGEST_GATHER = 24  # With the stage's `group_interval` of 1 s.
 
 
@@ -29,7 +35,7 @@ class Violation(NamedTuple):
 
 
 def check(record):
-    checks = (_events, _order, _decisions, _notifications, _cordons, _rest, _crashes)
+    checks = (_events, _order, _decisions, _notifications, _cordons, _jobs, _remedies, _rest, _crashes)
     return [Violation(*found) for each in checks for found in each(record)]
 
 
@@ -142,7 +148,8 @@ def _incident_spans(record):
 def _order(record):
     stamps, injected, told = {}, {}, set()
     for stored in distinct(record):
-        if stored.event["source"].startswith("/nodes/"):
+        # The embedded bus tells of its own trouble at once, past the agent's outbox.
+        if stored.event["source"].startswith("/nodes/") and not stored.event["type"].startswith("storage."):
             node, when = stored.event["data"]["node"], _true_time(stored)
             if when < stamps.get(node, 0) - 0.002:
                 yield "order", f"{_name(stored)} is stored after a later event of its node"
@@ -237,8 +244,61 @@ def _cordons(record):
                 yield "budget", f"{ours} are out at {flip}"
             cordons[flip.node] += 1
             faults = [each for each in record.changes if each.node == flip.node and each.series != "xid"]
-            if cordons[flip.node] > sum(each.faulty and each.time < flip.time for each in faults):
+            # A cordon that went with its Node, or crossed the administrator's write, is made again.
+            again = sum(node == flip.node for node, _ in (*record.deletions, *record.races))
+            if cordons[flip.node] > again + sum(each.faulty and each.time < flip.time for each in faults):
                 yield "repeated", f"more cordons than faults at {flip}"
+
+
+def _times_out(record, node):
+    """When the watchdog's cordon came on the node, when it went, and who took it off."""
+    spans = []
+    for flip, actor, before, _ in holders(record):
+        if flip.node == node and flip.unschedulable and actor == "watchdog":
+            spans.append((flip.time, math.inf, None))
+        elif flip.node == node and before == "watchdog":
+            spans[-1] = spans[-1][0], flip.time, actor
+    return spans
+
+
+def _overlaps(job, start, end):
+    return start < job.end + _NOTICED and job.start < end + _NOTICED
+
+
+def _jobs(record):
+    """A job is ended only under the watchdog's cordon, for a fault that asks for a drain."""
+    for job in (job for job in record.jobs if job.end):
+        faults = [each for each in record.changes if each.node == job.node and each.series in ("hot", "worn")]
+        is_drained = any(_overlaps(job, start, end) for start, end, _ in _times_out(record, job.node))
+        if not (job.lost_its_node or (is_drained and any(each.time < job.end for each in faults))):
+            yield "unsafe", f"{job} was ended for no reason"
+
+
+def _remedies(record):
+    """A step meets no job, comes under the watchdog's cordon, and comes once for each fault."""
+    faults, done = _series(record), {}
+    for act in record.acts:
+        _, ended, ender = [(0, 0, None), *(each for each in _times_out(record, act.node) if each[0] < act.time)][-1]
+        # A request stays on the bus until the engine has read of the administrator's uncordon.
+        is_overruled = ended < act.time and ender == "admin"
+        if not is_overruled and ended < act.time:
+            yield "unsafe", f"{act} came to a node that the watchdog did not have out"
+        if act.had_job and not (is_overruled and act.step == STEPS[2]):
+            yield "unsafe", f"{act} met a job"
+        fault = [0, *(each.time for each in faults[act.node, "worn"] if each.faulty and each.time < act.time)][-1]
+        first = done.setdefault((act.node, act.step, fault), act)
+        if first is not act and not _forgotten(record, act.node, ["bus"], first.time, act.time):
+            yield "repeated", f"{act} repeats {first}"
+    on_rung = {}
+    for stored in distinct(record, "remediation.started", *_END_OF_RUNG):
+        on_rung.pop(node := stored.event["data"]["node"], None)
+        if stored.event["type"] == "remediation.started":
+            on_rung[node] = stored.time
+            known = [
+                name for name, since in on_rung.items() if not _forgotten(record, None, _WIPES, since, stored.time)
+            ]
+            if len(known) > record.at_once:
+                yield "budget", f"{known} are being mended at {_name(stored)}"
 
 
 def _rest(record):
@@ -262,6 +322,13 @@ def _rest(record):
     }
     if not out <= wanted or (binding - out and len(out) < record.budget):
         yield "unsettled", f"{sorted(out)} are out, for incidents on {sorted(wanted)}"
+    if out != record.rest.out:
+        yield "unsettled", f"the scheduler has {sorted(record.rest.out)} out, and was seen to have {sorted(out)}"
+    for node, series in sorted(key for key in faults if key[0] in out):
+        if series == "hot" and any(job.node == node and not job.end for job in record.jobs):
+            yield "unsettled", f"{node} is not drained"
+        if series == "worn" and node not in record.rest.given_up:
+            yield "unsettled", f"{node} is neither mended nor left to a person"
     for work in record.rest.unfinished:
         yield "unsettled", work
 

@@ -6,11 +6,11 @@ import shutil
 import signal
 import time
 from collections import defaultdict
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
+from campaign.buses import PREFIX
 from campaign.record import JUMP, Loss
-from campaign.stage import PREFIX
-from support.kubernetes import NODES
 from support.parts import eventually
 
 
@@ -22,18 +22,33 @@ class Injector:
     async def inject(self, step):
         """Failures overlap, except that two of one family on one target take turns."""
         stage, (family, failure) = self._stage, KINDS[step.kind]
-        if step.kind.endswith("agent"):
+        if step.kind.endswith(("agent", "machine", "node")):
             target = stage.nodes[step.pick % len(stage.nodes)]
         elif step.kind.endswith("engine"):
             # The leader, three times in four.
-            target = sorted(stage.engines, key=lambda each: each.pid != self._witness.leader)[step.pick % 4 == 0]
+            target = sorted(stage.engines, key=lambda each: each.pid != stage.bus.leader)[step.pick % 4 == 0]
         else:
-            target = stage.servers[step.pick % 3] if step.kind.endswith("server") else None
-        name = target.name if target else ""
-        async with self._busy[family, "" if family == "nats" else name]:
-            self._record.failures.append((step.kind, name, time.time()))
+            target = stage.bus.servers[step.pick % 3] if step.kind.endswith("server") else None
+        async with target.busy[family] if target and family != "nats" else self._busy[family]:
+            if family == "nats":
+                await stage.bus.outwait_creation()
+            self._record.failures.append((step.kind, target.name if target else "", time.time()))
             async with asynccontextmanager(failure)(self, target, step.pick):
                 await asyncio.sleep(step.seconds)
+
+    async def upgrade(self):
+        """As docs/how-to/upgrade.md says: the engines together, and then the agents. Failures go on meanwhile."""
+        for daemons in (self._stage.engines, *([node] for node in self._stage.nodes)):
+            async with AsyncExitStack() as stack:
+                for daemon in daemons:
+                    await stack.enter_async_context(daemon.busy["process"])
+                for daemon in daemons:
+                    self._record.failures.append(("upgrade", daemon.name, time.time()))
+                    await daemon.kill(signal.SIGTERM)
+                for daemon in daemons:
+                    daemon.code = {}
+                    await daemon.start()
+            await asyncio.sleep(3)
 
     async def _kill(self, process, _):
         await process.kill()
@@ -46,19 +61,19 @@ class Injector:
         process.signal(signal.SIGCONT)
 
     async def _kill_cluster(self, *_):
-        await asyncio.gather(*(server.kill() for server in self._stage.servers))
+        await asyncio.gather(*(server.kill() for server in self._stage.bus.servers))
         yield
-        for server in self._stage.servers:
+        for server in self._stage.bus.servers:
             await server.start()
 
     async def _cut(self, daemon, _):
-        link = daemon.link if daemon else self._stage.scheduler_link
+        link = daemon.link if daemon else self._stage.scheduler.link
         link.cut()
         yield
         link.mend()
 
     async def _stall(self, daemon, _):
-        link = daemon.link if daemon else self._stage.scheduler_link
+        link = daemon.link if daemon else self._stage.scheduler.link
         link.stall()
         yield
         link.mend()
@@ -74,7 +89,7 @@ class Injector:
         node.link.cut_after(f"HPUB {PREFIX}.events.".encode())
         node.xid()
         yield
-        await asyncio.sleep(self._stage.window)
+        await asyncio.sleep(self._stage.plan.window)
         node.link.mend()
 
     async def _fill_disk(self, node, _):
@@ -86,7 +101,7 @@ class Injector:
         await node.looked()
 
     async def _kill_on_full_disk(self, node, _):
-        async with self._destroying("agent", node.name):
+        async with self._destroying("agent", node.name), self._destroying(*["bus"] * self._stage.plan.embedded):
             node.limit_files(0)
             node.xid()
             yield
@@ -104,9 +119,51 @@ class Injector:
             await node.start()
             await node.looked()
 
+    async def _damage_bus(self, node, pick):
+        """The embedded one, while it is in use or not."""
+        async with self._destroying("bus"):
+            if pick % 2:
+                await node.kill()
+            for path in (node.folder / "state").glob("bus.db*"):
+                if pick % 2 and "damaged" not in path.name:
+                    path.write_bytes(b"\xa5" * path.stat().st_size)
+                else:
+                    path.unlink(missing_ok=True)
+            yield
+            if pick % 2:
+                await node.start()
+            await node.looked()
+            await self._witness.catch_up(60)
+
+    async def _replace(self, node, pick, renamed=False):
+        """Another machine takes the node's place, under its name or, as in a cloud, under a new one."""
+        is_deleted = renamed or (pick % 2)
+        async with self._destroying("agent", node.name), node.busy["scheduler"]:
+            await node.kill()
+            if is_deleted:
+                await self._delete(node)
+            yield
+            node.take_new_cards(f"{node.name}x" if renamed else node.name)
+            if is_deleted:
+                await self._stage.join(node)
+            await node.start()
+            await node.looked()
+
+    async def _register_again(self, node, _):
+        async with node.busy["scheduler"]:
+            await self._delete(node)
+            yield
+            await self._stage.join(node)
+            self._record.deletions.append((node.name, time.time()))
+
+    async def _delete(self, node):
+        await self._stage.scheduler.remove(node)
+        node.lose_job()
+        self._record.deletions.append((node.name, time.time()))
+
     async def _wipe_stream(self, *_):
         async def deleted():
-            return (await self._witness.ask(f"STREAM.DELETE.{PREFIX}")).get("success")
+            return (await self._stage.bus.ask(f"STREAM.DELETE.{PREFIX}")).get("success")
 
         async with self._destroying("stream"):
             await eventually(deleted, 120)
@@ -115,11 +172,11 @@ class Injector:
     async def _wipe_bus(self, *_):
         """Every server loses its disk: the stream, the heartbeats and the engine's state."""
         async with self._destroying("bus"):
-            await asyncio.gather(*(server.kill() for server in self._stage.servers))
-            for server in self._stage.servers:
+            await asyncio.gather(*(server.kill() for server in self._stage.bus.servers))
+            for server in self._stage.bus.servers:
                 shutil.rmtree(server.folder / "store", ignore_errors=True)
             yield
-        for server in self._stage.servers:
+        for server in self._stage.bus.servers:
             await server.start()
 
     async def _jump(self, daemon, pick):
@@ -141,7 +198,10 @@ class Injector:
         self._stage.slack.recover()
 
     @asynccontextmanager
-    async def _destroying(self, what, node=None):
+    async def _destroying(self, what=None, node=None):
+        if what is None:
+            yield
+            return
         if what != "agent":
             # What the witness has not seen by now, the checker must excuse.
             await self._witness.catch_up(20)
@@ -151,27 +211,13 @@ class Injector:
 
     async def administer(self, node, seconds, take_over):
         """Cordon a node for a while. With `take_over`, even one that the watchdog has out, by uncordoning it first."""
-        overruled = take_over and await self._set_unschedulable(node, False)
-        if await self._set_unschedulable(node, True):
+        scheduler = self._stage.scheduler
+        overruled = take_over and await scheduler.set_out(node, False, anyones=True)
+        if await scheduler.set_out(node, True):
             await asyncio.sleep(seconds)
-            await self._set_unschedulable(node, False)
+            await scheduler.set_out(node, False)
         if overruled:
             self._record.overrulings.append((node, time.time()))
-
-    async def _set_unschedulable(self, name, wanted):
-        """Returns whether that was a change."""
-        kube, path = self._witness.kube, f"{NODES}/{name}"
-        while True:
-            node = (await kube.get(path)).json()
-            if node["spec"].get("unschedulable", False) == wanted:
-                return False
-            patch = {"metadata": {"resourceVersion": node["metadata"]["resourceVersion"]}}
-            patch["spec"] = {"unschedulable": wanted or None}
-            headers = {"Content-Type": "application/strategic-merge-patch+json"}
-            answer = await kube.patch(path, json=patch, headers=headers, params={"fieldManager": "kubectl"})
-            if answer.status_code != 409:
-                self._record.admin_writes.add(answer.raise_for_status().json()["metadata"]["resourceVersion"])
-                return True
 
 
 KINDS = {
@@ -199,4 +245,8 @@ KINDS = {
     "stall scheduler": ("scheduler", Injector._stall),
     "fail slack": ("slack", Injector._fail_slack),
     "stall slack": ("slack", Injector._stall_slack),
+    "damage bus of machine": ("process", Injector._damage_bus),
+    "replace machine": ("process", Injector._replace),
+    "replace node": ("process", partial(Injector._replace, renamed=True)),
+    "delete and register node": ("process", Injector._register_again),
 }

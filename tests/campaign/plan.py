@@ -8,6 +8,25 @@ from campaign.failures import KINDS
 LONG_OUTAGE = "long outage of agent"
 # Each comes once in a round at most: they take long, or excuse the checker from much.
 _RARE = (LONG_OUTAGE, "wipe stream", "wipe bus", "kill cluster")
+_CHURN = ("replace machine", "replace node", "delete and register node")
+_DAMAGED_BUS = "damage bus of machine"
+ON_NATS = tuple(kind for kind in KINDS if kind not in (*_CHURN, _DAMAGED_BUS))
+# A jump of this machine's clock would be one of the bus's too.
+_ON_ONE_MACHINE = ("kill agent", "freeze agent", "full disk of agent", "full disk and kill of agent", _DAMAGED_BUS)
+_ON_ONE_MACHINE += ("damage state of agent", *(kind for kind in KINDS if kind.endswith(("scheduler", "slack"))))
+# A step that fails takes 40 s, and the nodes take turns.
+_MENDING = {"series": ("worn",), "budget": 3, "at_once": 2, "patience": 600}
+
+SITES = {
+    "kubernetes": {},
+    "slurm": {"scheduler": "slurm", "nodes": 4},
+    "churn": {"kinds": ON_NATS + 2 * _CHURN},
+    "remedies": _MENDING | {"kinds": ON_NATS + _CHURN},
+    "slurm-remedies": _MENDING | {"scheduler": "slurm", "nodes": 4},
+    "embedded": {"embedded": True, "nodes": 1, "budget": 1, "kinds": _ON_ONE_MACHINE},
+    "upgrade": {"upgrades": True},
+}
+"""What each kind of site changes in a `Plan`."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +47,23 @@ class Plan:
     """Both for each round."""
     window: float
     """The stream's duplicate window."""
-    kinds: tuple[str, ...] = tuple(KINDS)
+    kinds: tuple[str, ...] = ON_NATS
+    series: tuple[str, ...] = ("lost", "hot")
+    """The lasting faults. Remedies cure `worn`."""
+    scheduler: str = "kubernetes"
+    embedded: bool = False
+    upgrades: bool = False
+    """It starts on the first release, and is upgraded halfway through the first round."""
+    at_once: int = 1
     nodes: int = 5
     budget: int = 2
     longest: float = 6
     patience: float = 180
     """How long the fleet may take to settle."""
+
+    @property
+    def mends(self):
+        return "worn" in self.series
 
     def random(self, *purpose):
         return random.Random(repr((self.seed, *purpose)))

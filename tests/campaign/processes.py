@@ -1,13 +1,24 @@
 """A process that can be killed, frozen, started again, refused its disk and given a wrong clock."""
 
 import asyncio
+import json
 import os
 import resource
-import signal
+import sys
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
+from signal import SIGKILL
 
+from campaign.proxy import Link
 from support.parts import missing
+
+# The window is not a setting, and an engine puts its own back on the stream at each term.
+_COMMAND = """import sys
+from gpu_watchdog.bus import port
+from gpu_watchdog.cli.main import main
+port.DUPLICATE_WINDOW = float(sys.argv.pop(1))
+main()"""
 
 
 class Process:
@@ -16,6 +27,10 @@ class Process:
         self._argv, self._env, self._record = argv, os.environ | (env or {}), record
         self._process = self._reading = None
         self._killed = False
+        self.code = {}
+        """The variables that make it run another release's code from its next start."""
+        self.busy = defaultdict(asyncio.Lock)
+        """By family of failure. Two of one family take turns."""
 
     @property
     def pid(self):
@@ -26,7 +41,12 @@ class Process:
         # The log comes through a pipe, so that a full disk does not hide what the process says of it.
         pipes = {"stdin": asyncio.subprocess.DEVNULL, "stdout": asyncio.subprocess.PIPE}
         self._process = await asyncio.create_subprocess_exec(
-            *self._argv, env=self._env, cwd=self.folder, stderr=asyncio.subprocess.STDOUT, limit=2**22, **pipes
+            *self._argv,
+            env=self._env | self.code,
+            cwd=self.folder,
+            stderr=asyncio.subprocess.STDOUT,
+            limit=2**22,
+            **pipes,
         )
         self._reading = asyncio.create_task(self._read(self._process))
 
@@ -34,10 +54,10 @@ class Process:
         with suppress(ProcessLookupError):
             self._process.send_signal(number)
 
-    async def kill(self):
+    async def kill(self, number=SIGKILL):
         if self._process:
             self._killed = True
-            self.signal(signal.SIGKILL)
+            self.signal(number)
             await self._reading
             Clock.forget(self.pid)
 
@@ -73,6 +93,16 @@ class Process:
         status = await process.wait()
         if not self._killed:
             self._record.crashes.append(f"{self.name} ended by itself, with status {status}")
+
+
+class Daemon(Process):
+    def __init__(self, name, folder, record, command, window, env=None):
+        self.link, self.clock = Link(), Clock(folder)
+        argv = [sys.executable, "-c", _COMMAND, str(window), command, "--config", "config.yaml"]
+        super().__init__(name, folder, argv, record, self.clock.env | (env or {}))
+
+    def configure(self, **sections):
+        (self.folder / "config.yaml").write_text(json.dumps({"state_dir": str(self.folder / "state")} | sections))
 
 
 class Clock:

@@ -5,17 +5,36 @@ from dataclasses import dataclass, field
 
 JUMP = 3600
 """Clocks jump by multiples of this, so the true time of an event can be told from its stamp."""
+STEPS = ("reset_gpu", "reboot", "power-cycle")
 
 
 @dataclass
 class Change:
-    """Something done to a GPU. `series` is `lost` or `hot`, which come and go, or `xid`, each with a new `code`."""
+    """Something done to a GPU. `series` is `lost`, `hot` or `worn`, which come and go, or `xid`, with a new `code`."""
 
     node: str
     series: str
     time: float
     faulty: bool = True
     code: int | None = None
+
+
+@dataclass
+class Act:
+    """One of the STEPS, as the machine underwent it."""
+
+    node: str
+    step: str
+    time: float
+    had_job: bool = False
+
+
+@dataclass
+class Job:
+    node: str
+    start: float
+    end: float | None = None
+    lost_its_node: bool = False
 
 
 @dataclass
@@ -38,7 +57,7 @@ class Stored:
 
 @dataclass
 class Flip:
-    """A change of a node's `unschedulable`, from a watch on the API server."""
+    """A node was taken out of service or put back, as the scheduler says."""
 
     node: str
     unschedulable: bool
@@ -53,11 +72,16 @@ class Rest:
     incidents: set[tuple[str, str]]
     """Node and rule."""
     unfinished: list[str]
+    out: set[str]
+    """As the scheduler lists them."""
+    given_up: set[str] = field(default_factory=set)
+    """The nodes that remediation has left to a person."""
 
 
 @dataclass
 class Record:
     budget: int
+    at_once: int = 1
     changes: list[Change] = field(default_factory=list)
     failures: list[tuple[str, str, float]] = field(default_factory=list)
     """Kind, target and time."""
@@ -66,6 +90,12 @@ class Record:
     """The resource versions that the administrator's own writes made."""
     overrulings: list[tuple[str, float]] = field(default_factory=list)
     """The node, and when the administrator who had lifted a cordon of the watchdog's was done with it."""
+    races: list[tuple[str, float]] = field(default_factory=list)
+    """The node, and when an engine wrote to Slurm on the strength of a read from before the administrator's write."""
+    deletions: list[tuple[str, float]] = field(default_factory=list)
+    """The node, and when the scheduler had deleted it, along with its cordon and its jobs."""
+    acts: list[Act] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
     stream: list[Stored] = field(default_factory=list)
     flips: list[Flip] = field(default_factory=list)
     slack: list[str] = field(default_factory=list)

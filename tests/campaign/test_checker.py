@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from campaign.checker import check
-from campaign.record import JUMP, Change, Flip, Loss, Record, Rest, Stored
+from campaign.record import JUMP, Act, Change, Flip, Job, Loss, Record, Rest, Stored
 
 START = 1_800_000_000
 
@@ -56,7 +56,7 @@ def record():
         admin_writes={"1", "3"},
         slack=["Warning: xid on n1\nmark-1000", "Warning: xid on n1\nmark-1001", "Critical: lost", "Critical: hot"],
         terms=1,
-        rest=Rest({("n1", "lost")}, []),
+        rest=Rest({("n1", "lost")}, [], {"n1"}),
     )
 
 
@@ -89,11 +89,37 @@ def override(record, at=11):
     record.flips.append(Flip("n1", False, "4", START + at))
     record.admin_writes.add("4")
     record.overrulings.append(("n1", START + at))
+    record.rest.out.clear()
 
 
 def override_as_cure(record):
     override(record)
     record.rest.incidents.clear()
+
+
+def act(at, step="reset_gpu", node="n1", **more):
+    return Act(node, step, START + at, **more)
+
+
+def mend_two_at_once(record):
+    record.stream += [stored(node, "remediation.started", 11, node) for node in ("n1", "n2")]
+
+
+def leave_undrained(record):
+    record.changes.append(Change("n1", "hot", START + 11))
+    record.stream += [
+        stored("hot again", "temperature.crossed", 12, level="critical"),
+        *handled("hot again", "hot", 12),
+    ]
+    record.rest.incidents.add(("n1", "hot"))
+    record.jobs.append(Job("n1", START))
+
+
+def leave_unmended(record):
+    record.changes.append(Change("n1", "worn", START + 11))
+    record.stream += [stored("worn", "repair.pending", 12), *handled("worn", "worn", 12)]
+    record.slack.append("Warning: worn")
+    record.rest.incidents.add(("n1", "worn"))
 
 
 PLANTED = {
@@ -119,6 +145,16 @@ PLANTED = {
     "an override covers a later fault": ("unsettled", lambda record: override(record, at=6.5)),
     "an open condition does not come back": ("unsettled", lambda record: record.rest.incidents.clear()),
     "an incident outlives its fault": ("unsettled", lambda record: record.rest.incidents.add(("n1", "hot"))),
+    "a job on a healthy node is ended": ("unsafe", lambda record: record.jobs.append(Job("n2", START, START + 5))),
+    "a job is ended before the cordon": ("unsafe", lambda record: record.jobs.append(Job("n1", START, START + 3))),
+    "a step comes before the cordon": ("unsafe", lambda record: record.acts.append(act(5))),
+    "a step comes under another's cordon": ("unsafe", lambda record: record.acts.append(act(5, node="n2"))),
+    "a step meets a job": ("unsafe", lambda record: record.acts.append(act(8, had_job=True))),
+    "a step comes twice": ("repeated", lambda record: record.acts.extend([act(7), act(8)])),
+    "too many nodes are mended at once": ("budget", mend_two_at_once),
+    "a job outlasts a drain": ("unsettled", leave_undrained),
+    "a worn GPU is neither mended nor given up": ("unsettled", leave_unmended),
+    "the scheduler has a node out unseen": ("unsettled", lambda record: record.rest.out.add("n3")),
     "work is left over": ("unsettled", lambda record: record.rest.unfinished.append("1 notices wait")),
     "the state cannot be read": ("unsettled", lambda record: setattr(record, "rest", None)),
     "a process ends by itself": ("crash", lambda record: record.crashes.append("engine-0 ended by itself")),
@@ -142,6 +178,14 @@ def test_a_planted_violation_is_caught(record, name):
 
 def test_an_event_that_is_stored_twice_and_has_one_effect_passes(record):
     record.stream.append(find(record, "x0"))
+    assert check(record) == []
+
+
+def test_a_drain_and_a_ladder_that_ends_with_a_person_pass(record):
+    leave_unmended(record)
+    record.jobs.append(Job("n1", START, START + 7))
+    record.acts += [act(13), act(14, "reboot")]
+    record.rest.given_up.add("n1")
     assert check(record) == []
 
 
