@@ -4,7 +4,6 @@ import heapq
 import uuid
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator
-from hashlib import sha1
 from typing import Literal
 
 from gpu_watchdog.config.engine import EngineSettings
@@ -22,7 +21,6 @@ SURVEYED = "surveyed"
 NODE_LABELS = "node labels"
 """The key of a memo: the patterns that the nodes' labels were merged by."""
 _MAX_LABEL_BYTES = 64 * 1024
-_NAMESPACE = uuid.NAMESPACE_OID.bytes
 
 
 Kind = Literal["node", "incident", "fault", "tallies", "silences", "memos"]
@@ -135,11 +133,8 @@ class World:
         return " ".join(self.node_labels) != (memo.value if memo else "")
 
     def new_id(self) -> str:
-        """The same as `uuid.uuid5`, in a quarter of the time."""
         self._ids += 1
-        name = _NAMESPACE + f"{self._seed} {self._ids}".encode()
-        text = sha1(name, usedforsecurity=False).hexdigest()
-        return f"{text[:8]}-{text[8:12]}-5{text[13:16]}-{'89ab'[int(text[16], 16) % 4]}{text[17:20]}-{text[20:32]}"
+        return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._seed} {self._ids}"))
 
     def decide(self, data: EventData) -> None:
         if node := self.state.nodes.get(data.node):
