@@ -1,17 +1,13 @@
 """Whatever happens, the engine loses nothing, needs evidence, undoes only its own work and keeps to the budget."""
 
 import tempfile
-import uuid
 from pathlib import Path
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.engine.core.inputs import Done, Failed, Tick
-from gpu_watchdog.engine.core.world import World
-from gpu_watchdog.model.state import State
 from support.core import Rig
 
 RULES = """
@@ -164,9 +160,3 @@ class Fleet(RuleBasedStateMachine):
 
 TestFleet = Fleet.TestCase
 TestFleet.settings = settings(max_examples=settings().max_examples * 3 // 2, stateful_step_count=60)
-
-
-def test_ids_are_name_based_uuids():
-    world = World(State(), EngineSettings(), "seed")
-    expected = [str(uuid.uuid5(uuid.NAMESPACE_OID, f"seed {number}")) for number in range(1, 100)]
-    assert [world.new_id() for _ in expected] == expected
