@@ -48,12 +48,16 @@ class FailsafeBus(SqliteBus):
 
     async def maintain(self) -> None:
         """Look for damage, which pages in the cache would hide, and for room to write back."""
+        due = earlier = 0.0
         while True:
-            started = await self._in_thread(time.thread_time)
-            with suppress(BusError):
-                await self.prepare()
-            spent = await self._in_thread(time.thread_time) - started
-            await asyncio.sleep(max(_CHECK_SECONDS, spent / _CHECK_SHARE))
+            if self._memory or time.monotonic() >= due:
+                started = await self._in_thread(time.thread_time)
+                with suppress(BusError):
+                    await self.prepare()
+                spent = await self._in_thread(time.thread_time) - started
+                # One slow check says nothing of the file's size.
+                due, earlier = time.monotonic() + min(spent, earlier) / _CHECK_SHARE, spent
+            await asyncio.sleep(_CHECK_SECONDS)
 
     async def close(self) -> None:
         await self._in_thread(self._write_back)
