@@ -138,12 +138,14 @@ class Injector:
     async def _replace(self, node, pick, renamed=False):
         """Another machine takes the node's place, under its name or, as in a cloud, under a new one."""
         is_deleted = renamed or (pick % 2)
-        async with self._destroying("agent", node.name), node.busy["scheduler"]:
+        name = f"{node.name}x" if renamed else node.name
+        # An agent's first start reads the log from its end.
+        async with self._destroying("agent", node.name), self._destroying("agent", name), node.busy["scheduler"]:
             await node.kill()
             if is_deleted:
                 await self._delete(node)
             yield
-            node.take_new_cards(f"{node.name}x" if renamed else node.name)
+            node.take_new_cards(name)
             if is_deleted:
                 await self._stage.join(node)
             await node.start()

@@ -15,6 +15,8 @@ RULES = """rules:
   - {name: xid, event: xid.logged, actions: [notify], message: "mark-{{ code }}"}
 """
 _WORN = "  - {name: worn, event: repair.pending, actions: [cordon, notify], remedy: reset_gpu, until: {for: 1s}}\n"
+# The shipped rule waits for longer than a rest may take.
+_STORAGE = "  - {name: storage-failed, event: storage.failed, actions: [notify], until: {event: storage.recovered}}\n"
 
 
 class Stage:
@@ -67,7 +69,9 @@ class Stage:
         await self.scheduler.close()
 
     async def _engine_settings(self):
-        (rules := self._folder / "rules.yaml").write_text(RULES + _WORN * self.plan.mends)
+        (rules := self._folder / "rules.yaml").write_text(
+            RULES + _WORN * self.plan.mends + _STORAGE * self.plan.embedded
+        )
         settings = {
             "rules": str(rules),
             "max_cordoned": self.record.budget,
