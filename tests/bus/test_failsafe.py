@@ -44,6 +44,7 @@ async def test_a_large_file_is_seldom_checked_but_saved_as_soon_as_it_can_be(mai
     await asyncio.sleep(0.2)
     assert len(checks) == 2
     failures = [sqlite3.OperationalError("disk I/O error")]
+    failures[0].sqlite_errorcode = sqlite3.SQLITE_IOERR
 
     def fail_once(_):
         if failures:
