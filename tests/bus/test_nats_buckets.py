@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import shutil
 from contextlib import aclosing
 from itertools import count
 
@@ -141,3 +142,23 @@ async def test_a_purge_during_a_read_of_the_log_does_not_keep_it_from_the_end(fi
             if batch.at_end:
                 break
     assert read == len(KEYS) - 1
+
+
+async def test_a_cursor_misses_nothing_on_a_server_that_has_lost_its_last_writes(filled, nats_server, tmp_path):
+    """As after a power cut, or a restore from a backup. The positions that were lost are given out again."""
+
+    async def restart(source, target):
+        await filled.close()
+        nats_server.stop()
+        shutil.rmtree(target, ignore_errors=True)
+        shutil.copytree(source, target)
+        nats_server.start()
+
+    await restart(nats_server.folder, backup := tmp_path / "backup")
+    await write(filled, KEYS[:2])
+    cursor = Cursor()
+    found = {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    await restart(backup, nats_server.folder)
+    await write(filled, KEYS[2:5])
+    found |= {key: record async for part in filled.changes("heartbeats", cursor) for key, record in part.items()}
+    assert found == await filled.records("heartbeats")

@@ -123,6 +123,10 @@ class JetStreamBus:
         may say too early that nothing is pending. After a purge, 2.9 skips what is left.
         """
         name, known = f"{self._prefix}_{bucket}", cursor.versions
+        async with self._connection.use() as client:
+            # A server that comes back without its last writes gives out their positions again.
+            if client is not cursor.connection:
+                cursor.connection, cursor.position = client, 0
         log, count = await self._stream(f"KV_{name}")
         if log.identity != cursor.identity or log.last < cursor.position:
             gone = list(known)

@@ -93,6 +93,7 @@ class Cursor:
     """What a reader has of a bucket. The bus keeps it up to date."""
 
     identity: str = ""
+    connection: object = None
     position: int = 0
     versions: dict[str, float] = field(default_factory=dict)
 
