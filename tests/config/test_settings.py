@@ -108,6 +108,21 @@ def test_a_mistake_in_the_environment_names_the_variable(load, monkeypatch, name
     assert (str(refusal.value).startswith(f"GPU_WATCHDOG_{name}: "), words in str(refusal.value)) == (True, True)
 
 
+@pytest.mark.parametrize(("name", "key"), [("BUS", "PREFIX"), ("AGENT__LABELS", "ROW")])
+def test_a_mapping_with_a_typo_is_refused_though_another_variable_sets_one_of_its_keys(load, monkeypatch, name, key):
+    monkeypatch.setenv(f"GPU_WATCHDOG_{name}", '{"url": "nats://127.0.0.1:1",}')
+    monkeypatch.setenv(f"GPU_WATCHDOG_{name}__{key}", "mine")
+    with pytest.raises(ConfigError, match=f"^GPU_WATCHDOG_{name}: "):
+        load("")
+
+
+def test_a_section_in_the_environment_may_start_with_white_space(load, monkeypatch):
+    monkeypatch.setenv("GPU_WATCHDOG_BUS", '\n  {"prefix": "mine"}\n')
+    monkeypatch.setenv("GPU_WATCHDOG_BUS__REPLICAS", "3")
+    bus = load("").bus
+    assert (bus.prefix, bus.replicas) == ("mine", 3)
+
+
 def test_a_secret_comes_from_its_file_when_it_is_needed(load, tmp_path):
     bus = load("bus: {token_file: token}").bus
     with pytest.raises(ConfigError, match="token: cannot be read"):

@@ -62,15 +62,21 @@ def settings_for_url(url: str) -> Settings:
 
 
 def _overrides() -> Iterator[Any]:
-    """`GPU_WATCHDOG_BUS__URL=x` is `{bus: {url: x}}`. A whole section comes before its keys."""
+    """`GPU_WATCHDOG_BUS__URL=x` is `{bus: {url: x}}`. A whole section comes before its keys.
+
+    The keys of one that is no mapping are left out. They would replace it, and so hide the mistake.
+    """
+    plain: tuple[str, ...] = ()
     for name, value in sorted((name.upper(), value) for name, value in os.environ.items()):
         keys = name.removeprefix(ENV_PREFIX).lower().split("__")
-        if value and name.startswith(ENV_PREFIX) and keys[0] in Settings.model_fields:
+        if value and name.startswith(ENV_PREFIX) and keys[0] in Settings.model_fields and not name.startswith(plain):
+            if not isinstance(_merged(None, value), dict):
+                plain += (f"{name}__",)
             yield reduce(lambda inner, key: {key: inner}, reversed(keys), cast(Any, value))
 
 
 def _merged(base: Any, override: Any) -> Any:
-    if isinstance(override, str) and override.startswith(("[", "{")):
+    if isinstance(override, str) and override.lstrip().startswith(("[", "{")):
         with suppress(ValueError):
             override = json.loads(override)
     if not isinstance(override, dict):
