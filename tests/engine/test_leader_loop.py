@@ -99,6 +99,23 @@ async def test_each_decision_is_published_and_logged_once(bus):
     assert (await bus.info()).last == 1 + len(logs)
 
 
+async def test_a_decision_is_logged_though_the_bus_has_no_room_for_it(bus, monkeypatch):
+    refused = asyncio.Event()
+
+    async def refuse(*_):
+        refused.set()
+        raise port.BusError("maximum messages exceeded")
+
+    await publish(bus, event("device.lost"))
+    monkeypatch.setattr(bus, "append", refuse)
+    with capture_logs() as logs:
+        for _ in range(2):
+            refused.clear()
+            async with leading(bus):
+                await refused.wait()
+    assert [line["event"] for line in logs] == ["incident.opened", "node.cordoned"]
+
+
 def test_the_cpu_clock_asks_the_kernel_again_once_its_reading_is_old(monkeypatch):
     wall, cpu = iter([10, 10 + cpu_clock.RESOLUTION / 2, 10 + cpu_clock.RESOLUTION]), iter([1, 2])
     with monkeypatch.context() as patch:

@@ -58,6 +58,9 @@ class LeaderLoop:
         self._backlog_ends = 0
         self._quiet_batches = 0
         self._behind_at: float | None = None
+        self._decisions: list[Event] = []
+        self._unlogged: dict[str, Event] = {}
+        """Stored by this term and not yet published. They are logged if it ends, since the bus may never take them."""
         self._cpu = CpuClock()
         self._rate_limit = RateLimit()
         self._quota = Quota(bus, lambda: store.head.position)
@@ -84,6 +87,8 @@ class LeaderLoop:
         finally:
             if self._expiry:
                 self._expiry.cancel()
+            for event in self._unlogged.values():
+                _log_decision(event)
 
     async def _decide(self, on_nodes: Callable[[Iterable[str]], None], progress: Callable[[], None]) -> None:
         state, lease = self._core.world.state, self._store.head.lease
@@ -176,7 +181,7 @@ class LeaderLoop:
 
     def _step_once(self, given: Input, now: float) -> None:
         try:
-            self._core.step(given, now)
+            self._decisions += self._core.step(given, now)
         except Exception:
             if not isinstance(given, Event):
                 raise
@@ -186,6 +191,8 @@ class LeaderLoop:
     async def _commit(self) -> None:
         started = time.monotonic()
         await self._store.commit(self._core.world.state, position=self._position)
+        self._unlogged |= {event.id: event for event in self._decisions}
+        self._decisions.clear()
         self._renew(started)
         await self._clock.follow(started)
 
@@ -229,5 +236,10 @@ class LeaderLoop:
                     await publish(self._bus, event)
                 except TooLargeError:
                     log.warning("a decision is too large to publish", type=event.type, node=event.node)
-                log.info(event.type, node=event.node, detail=describe(event))
+                self._unlogged.pop(event.id, None)
+                _log_decision(event)
             await self.channel.report(Published([event.id for event in events]))
+
+
+def _log_decision(event: Event) -> None:
+    log.info(event.type, node=event.node, detail=describe(event))
