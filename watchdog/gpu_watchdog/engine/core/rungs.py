@@ -103,10 +103,16 @@ def is_a_persons(node: NodeState) -> bool:
 
 def _gpus(present: list[Match]) -> list[Gpu]:
     """Those to reset. None, unless each fault is on a card that nvidia-smi can be given."""
-    gpus = [Gpu.model_validate(match.event.data.get("gpu") or {}) for match in present]
+    gpus = [_card_of(match) for match in present]
     if not all(gpu.uuid and gpu.vendor == "nvidia" for gpu in gpus):
         return []
     return sorted({gpu.uuid: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci or "")
+
+
+def _card_of(match: Match) -> Gpu:
+    """A match keeps its first event, but the fault may since have shown on another card in that slot."""
+    gpu = Gpu.model_validate(match.event.data.get("gpu") or {})
+    return gpu if gpu.uuid == match.card else gpu.model_copy(update={"uuid": match.card, "serial": None})
 
 
 def is_ours(world: World, node: NodeState) -> bool:
