@@ -1,4 +1,4 @@
-"""How often the embedded bus checks its file. tests/e2e/test_storage.py has what it does about trouble."""
+"""When the embedded bus checks its file and saves it. tests/e2e/test_storage.py has the rest."""
 
 import asyncio
 import sqlite3
@@ -55,3 +55,10 @@ async def test_a_large_file_is_seldom_checked_but_saved_as_soon_as_it_can_be(mai
 
     await bus._run(fail_once)
     await eventually(is_saved)
+
+
+async def test_a_new_file_ends_a_failure_whose_end_may_have_gone_with_the_old_one(maintained, tmp_path):
+    bus, _ = await maintained()
+    for path in tmp_path.glob("bus.db*"):
+        path.unlink()
+    assert [event.type async for event in read_events(bus)] == ["storage.damaged", "storage.recovered"]

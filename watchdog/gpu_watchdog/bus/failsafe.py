@@ -39,8 +39,8 @@ class FailsafeBus(SqliteBus):
         self._agent, self._check_state = settings.agent, check_state
         self._memory: sqlite3.Connection | None = None
         self._lock: int | None = None
-        self._told = False
-        """Whether `storage.failed` has been published for this stay in memory."""
+        self._told: set[type[EventData]] = set()
+        """What has been published for this stay in memory."""
 
     async def prepare(self) -> None:
         """An engine calls it at the start of each term, and so never waits on a state that it cannot read."""
@@ -161,8 +161,7 @@ class FailsafeBus(SqliteBus):
             if self._lock is None:
                 self._lock = os.open(self._path.parent, os.O_RDONLY)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not self._told:
-            self._told = True
+        if StorageFailed not in self._told:
             self._tell(StorageFailed, error="the disk is full" if is_full(self._path.parent) else why(problem))
 
     def _write_back(self) -> Exception | None:
@@ -184,9 +183,9 @@ class FailsafeBus(SqliteBus):
         except (sqlite3.Error, OSError) as error:
             self._disconnect()
             return error
-        if self._told:
+        if StorageFailed in self._told:
             log.info("the bus is saved to its file again", path=str(self._path))
-        self._memory, self._told = None, False
+        self._memory, self._told = None, set()
         self._unlock()
         memory.close()
         return None
@@ -196,10 +195,12 @@ class FailsafeBus(SqliteBus):
         create_tables(db, identity)
         if db.execute("SELECT value FROM identity").fetchone() != (identity,):
             raise sqlite3.DatabaseError("it could not be read")
+        # After damage too: the end of an earlier failure may have gone, unread, with the old log.
         _copy(memory, db, then=lambda: self._publish(db, StorageRecovered) if self._told else None)
 
     def _tell(self, kind: type[EventData], **fields: str) -> None:
         assert self._memory
+        self._told.add(kind)
         with self._memory as memory:
             log.error(self._publish(memory, kind, **fields).summary(), type=kind.type)
 
