@@ -93,7 +93,7 @@ def gpus(
 
 def _why_none(inventory: Inventory, source: Source) -> str:
     if inventory.unread:
-        return "None of the GPUs fits."
+        return "No GPU fits."
     count = inventory.count(source)
     return f"None of the {plural(count, 'GPU')} fits." if count else "No GPU has been reported."
 

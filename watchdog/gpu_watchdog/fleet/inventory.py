@@ -9,7 +9,6 @@ from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.config.problems import unknown_node
 from gpu_watchdog.fleet.rows import NodeRows, Row
 from gpu_watchdog.fleet.selection import Wanted
-from gpu_watchdog.model.allocations import Allocation
 from gpu_watchdog.model.cards import NodeCards
 from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.subjects import unescape
@@ -17,10 +16,10 @@ from gpu_watchdog.model.text import plural
 from gpu_watchdog.store.records import Mirror, read_some
 from gpu_watchdog.store.state_mirror import StateMirror
 from gpu_watchdog.store.views import (
-    SURVEY,
     DriverView,
     EngineView,
     SchedulerView,
+    allocations_mirror,
     driver_views,
     labels_of,
     read_scheduler,
@@ -110,15 +109,14 @@ class Inventory:
 class InventoryReader:
     """Each reading after the first fetches only what has changed."""
 
-    def __init__(self, wanted: Wanted | None = None) -> None:
-        """In a large fleet it may leave out the nodes that `wanted` rules out."""
-        self._wanted = wanted
+    def __init__(self) -> None:
         self._beats, self._reports = Mirror("heartbeats", Heartbeat), Mirror("reports", NodeCards)
-        self._allocations, self._state = Mirror("allocations", Allocation, SURVEY), StateMirror()
+        self._allocations, self._state = allocations_mirror(), StateMirror()
 
-    async def read(self, bus: Bus) -> Inventory:
+    async def read(self, bus: Bus, wanted: Wanted | None = None) -> Inventory:
+        """In a large fleet it may leave out the nodes that `wanted` rules out. That suits a single reading."""
         now = time.time()
-        few, unread = await self._narrow(bus, now)
+        few, unread = await self._narrow(bus, wanted, now)
         if unread:
             beats = await read_some(bus, "heartbeats", few, Heartbeat)
             reports = await read_some(bus, "reports", few, NodeCards)
@@ -131,9 +129,8 @@ class InventoryReader:
             drivers = {name: view for name, view in drivers.items() if name in engine.state.nodes or not view.doubt}
         return Inventory(drivers, scheduler, engine, unread)
 
-    async def _narrow(self, bus: Bus, now: float) -> tuple[list[str], frozenset[str]]:
+    async def _narrow(self, bus: Bus, wanted: Wanted | None, now: float) -> tuple[list[str], frozenset[str]]:
         """The few nodes whose names and labels may fit, and the others. Both are empty if it is best to read all."""
-        wanted = self._wanted
         if not (wanted and (wanted.nodes or wanted.labels)) or len(keys := await bus.keys("reports")) <= FEW:
             return [], frozenset()
         known = (await self._state.read_engine(bus)).state.nodes
@@ -146,7 +143,7 @@ class InventoryReader:
 
 
 async def read_inventory(bus: Bus, wanted: Wanted | None = None) -> Inventory:
-    return await InventoryReader(wanted).read(bus)
+    return await InventoryReader().read(bus, wanted)
 
 
 async def list_gpus(bus: Bus, source: Source = "all", wanted: Wanted | None = None) -> list[Row]:

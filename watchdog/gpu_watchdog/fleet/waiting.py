@@ -22,7 +22,7 @@ class Lookout:
     """Looks for the wanted GPUs. While it finds none, it judges only the nodes that have changed."""
 
     def __init__(self, wanted: Wanted) -> None:
-        self._wanted, self._reader = wanted, InventoryReader(wanted)
+        self._wanted, self._reader = wanted, InventoryReader()
         self._earlier: Inventory | None = None
 
     async def look(self, bus: Bus) -> tuple[list[Row], str]:

@@ -83,6 +83,10 @@ async def read_drivers(bus: Bus, now: float) -> dict[str, DriverView]:
     return driver_views(await read_records(bus, "reports", NodeCards), beats, now)
 
 
+def allocations_mirror() -> Mirror[Allocation]:
+    return Mirror("allocations", Allocation, SURVEY)
+
+
 async def read_scheduler(bus: Bus, now: float, mirror: Mirror[Allocation] | None = None) -> SchedulerView:
     # First, since it is written last: the nodes' records are then at least as new.
     if (record := await bus.get("allocations", SURVEY)) is None:
@@ -95,7 +99,7 @@ async def read_scheduler(bus: Bus, now: float, mirror: Mirror[Allocation] | None
         return SchedulerView(survey.scheduler, doubt="the scheduler has not been read", problem=survey.problem)
     age = max(now - record.time, 0) + survey.age
     doubt = f"the scheduler's view is {format_duration(age)} old" if age > survey.good_for else None
-    stored = await (mirror or Mirror("allocations", Allocation, SURVEY)).catch_up(bus)
+    stored = await (mirror or allocations_mirror()).catch_up(bus)
     nodes = {name: each.value for name, each in stored.items()}
     return SchedulerView(survey.scheduler, nodes, age, doubt, survey.problem)
 
