@@ -110,8 +110,9 @@ async def figures(size, report):
         await asyncio.sleep(SECONDS)
         found = {"core": (cpu_seconds(engine.process.pid) - before) / SECONDS}
         found["load"] = (fleet.beats - beats) / (size * SECONDS / 10)
+        rounds = ROUNDS if size <= 10_000 else 1
         for command in COMMANDS:
-            times = [await asyncio.to_thread(seconds_of, b.command(*command.split())) for _ in range(ROUNDS)]
+            times = [await asyncio.to_thread(seconds_of, b.command(*command.split())) for _ in range(rounds)]
             found[command] = statistics.median(times)
         found["look"] = await a_later_look(b)
         found["memory"] = megabytes(engine.process.pid, "VmHWM")
