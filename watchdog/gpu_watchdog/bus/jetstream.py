@@ -6,7 +6,7 @@ restrict each agent to its own node, with no rights to the JetStream API.
 
 import uuid
 from base64 import b64decode
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Container, Sequence
 from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Any, get_args
@@ -19,7 +19,7 @@ from gpu_watchdog.bus.connection import TIMEOUT, Connection, deadline
 from gpu_watchdog.bus.jetstream_api import NANO, api, request
 from gpu_watchdog.bus.node_login import NodeLogin
 from gpu_watchdog.bus.permissions import JOINED_ROOT
-from gpu_watchdog.bus.port import Batch, Bucket, Changes, Cursor, LogInfo, Record
+from gpu_watchdog.bus.port import Batch, Bucket, Changes, Cursor, Entry, LogInfo, Record
 from gpu_watchdog.concurrent_calls import call_for_each
 from gpu_watchdog.config.bus import BusSettings
 from gpu_watchdog.logs import log
@@ -122,46 +122,37 @@ class JetStreamBus:
         A key that is rewritten moves to the end, where a slow reader never gets. During a burst of rewrites the server
         may say too early that nothing is pending. After a purge, 2.9 skips what is left.
         """
-        name, known = f"{self._prefix}_{bucket}", cursor.versions
+        name = f"{self._prefix}_{bucket}"
         async with self._connection.use() as client:
-            # A server that comes back without its last writes gives out their positions again.
-            if client is not cursor.connection:
-                cursor.connection, cursor.position = client, 0
-        log, count = await self._stream(f"KV_{name}")
-        if log.identity != cursor.identity or log.last < cursor.position:
-            gone = list(known)
-            known.clear()
-            cursor.identity, cursor.position = log.identity, 0
-            yield dict.fromkeys(gone)
+            log, count = await self._stream(f"KV_{name}")
+        if gone := _rewind(cursor, client, log):
+            yield gone
         # A replica may lack the engine's last write.
         newest = await self._latest(name, ">") if bucket == "engine" else None
         read, goal, seen, at_end = 0, newest.revision if newest else 0, set[str](), True
         if cursor.position < log.last:
             async with aclosing(self._consume(f"KV_{name}", f"$KV.{name}.", cursor.position)) as batches:
                 async for batch in batches:
-                    # A record deleted with NATS's own tools leaves an empty marker.
-                    part: Changes = {
-                        each.subject: Record(each.payload, each.position, each.time) if each.payload else None
-                        for each in batch.entries
-                    }
-                    for each in batch.entries:
-                        known[each.subject] = cursor.position = each.position
-                    seen.update(part)
+                    seen.update(part := _advance(cursor, batch.entries))
                     read += len(batch.entries)
                     yield part
                     at_end = batch.at_end or (cursor.position >= log.last and len(seen) >= count)
                     if cursor.position >= goal and (at_end or read > 2 * count):
                         break
             count = (await self._stream(f"KV_{name}"))[1]
-        if not at_end or len(known) != count:
-            keys = await self.keys(bucket)
-            missed = [key for key in keys if key not in (known if at_end else seen)]
-            records = await call_for_each(missed, lambda key: self.get(bucket, key), _CALLS_AT_ONCE)
-            gone = list(known.keys() - set(keys))
-            for key in gone:
-                del known[key]
-            known |= {key: record.revision if record else 0 for key, record in zip(missed, records, strict=True)}
-            yield dict.fromkeys(gone) | dict(zip(missed, records, strict=True))
+        if not at_end or len(cursor.known) != count:
+            yield await self._read_missed(bucket, cursor, current=cursor.known if at_end else seen)
+
+    async def _read_missed(self, bucket: Bucket, cursor: Cursor, current: Container[str]) -> Changes:
+        """The records whose keys are not `current`, and those that are gone."""
+        keys = await self.keys(bucket)
+        missed = [key for key in keys if key not in current]
+        records = await call_for_each(missed, lambda key: self.get(bucket, key), _CALLS_AT_ONCE)
+        found, gone = dict(zip(missed, records, strict=True)), cursor.known.keys() - set(keys)
+        for key in gone:
+            del cursor.known[key]
+        cursor.known |= {key: record.time if record else 0 for key, record in found.items()}
+        return dict.fromkeys(gone) | found
 
     async def keys(self, bucket: Bucket) -> list[str]:
         """The server lists 100,000 at a time, and takes about a second for that many."""
@@ -242,6 +233,25 @@ class JetStreamBus:
         ):
             async for batch in batches:
                 yield batch
+
+
+def _rewind(cursor: Cursor, client: Client, log: LogInfo) -> Changes:
+    """Starts the cursor again if its position cannot be trusted. Returns the records that went with an old bucket."""
+    # A server that comes back without its last writes gives out their positions again.
+    if client is not cursor.connection:
+        cursor.connection, cursor.position = client, 0
+    if log.identity == cursor.identity and log.last >= cursor.position:
+        return {}
+    gone: Changes = dict.fromkeys(cursor.known)
+    cursor.identity, cursor.position, cursor.known = log.identity, 0, {}
+    return gone
+
+
+def _advance(cursor: Cursor, entries: Sequence[Entry]) -> Changes:
+    """A record deleted with NATS's own tools leaves an empty marker."""
+    for each in entries:
+        cursor.known[each.subject], cursor.position = each.time, each.position
+    return {each.subject: Record(each.payload, each.position, each.time) if each.payload else None for each in entries}
 
 
 async def _delete(client: Client, stream: str, position: int) -> None:

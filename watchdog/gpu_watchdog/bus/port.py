@@ -95,7 +95,8 @@ class Cursor:
     identity: str = ""
     connection: object = None
     position: int = 0
-    versions: dict[str, float] = field(default_factory=dict)
+    known: dict[str, float] = field(default_factory=dict)
+    """When each of its records was stored, by key."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -134,8 +134,8 @@ class SqliteBus:
 
     async def changes(self, bucket: Bucket, cursor: Cursor) -> AsyncGenerator[Changes]:
         """It reads the whole bucket, which is one machine's."""
-        records, known = await self.records(bucket), cursor.versions
-        cursor.versions = {key: record.time for key, record in records.items()}
+        records, known = await self.records(bucket), cursor.known
+        cursor.known = {key: record.time for key, record in records.items()}
         changed = {key: each if each.value else None for key, each in records.items() if known.get(key) != each.time}
         yield dict.fromkeys(known.keys() - records.keys()) | changed
 
