@@ -13,7 +13,7 @@ from bench import Row, Stopwatch, bench, cpu_seconds, megabytes, seconds_of
 from gpu_watchdog.bus.port import open_bus, publish
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.fleet.selection import Wanted
-from gpu_watchdog.fleet.waiting import Lookout
+from gpu_watchdog.fleet.waiting import PAUSE, Lookout
 from gpu_watchdog.model.records import Heartbeat
 from support.events import event
 from support.parts import eventually
@@ -90,7 +90,7 @@ async def a_later_look(b):
             watch = Stopwatch()
             await lookout.look(bus)
             times.append(watch.seconds)
-            await asyncio.sleep(max(1, 3 * times[-1]) if times[1:] else 1)
+            await asyncio.sleep(PAUSE)
         await bus.close()
         return statistics.median(times[2:])
 

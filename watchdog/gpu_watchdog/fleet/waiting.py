@@ -14,7 +14,8 @@ from gpu_watchdog.model.actions import ActionError, Notification, Receiver
 from gpu_watchdog.model.text import fold, listing, plural
 from gpu_watchdog.retry import Retry
 
-_PAUSE = 1.0
+PAUSE = 1.0
+"""Between looks, in a fleet of any size. A longer one would save nothing: it leaves more changes to fetch."""
 _ATTEMPTS = 4
 
 
@@ -42,7 +43,6 @@ async def wait_for(bus: Bus, wanted: Wanted, timeout: float | None, remark: Call
     deadline, said = time.monotonic() + (float("inf") if timeout is None else timeout), None
     lookout = Lookout(wanted)
     while True:
-        started = time.monotonic()
         try:
             found, status = await lookout.look(bus)
         except BusError as error:
@@ -55,8 +55,7 @@ async def wait_for(bus: Bus, wanted: Wanted, timeout: float | None, remark: Call
             return []
         if status != said:
             remark(said := status)
-        # A large fleet takes longer to read, and is read less often.
-        await asyncio.sleep(min(max(_PAUSE, 3 * (now - started)), deadline - now))
+        await asyncio.sleep(min(PAUSE, deadline - now))
 
 
 def remarks(rows: list[Row]) -> list[str]:
