@@ -1,7 +1,7 @@
 """The command line. Only the command that was asked for is imported, which keeps an agent small and a start quick."""
 
-import gc
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Annotated
 
@@ -53,15 +53,14 @@ def _options(
     """Watch GPUs, take faulty nodes out of service, and notify people. Start with `gpu-watchdog demo`."""
 
 
-def run() -> None:
+def run(on_loaded: Callable[[str | None], None]) -> None:
+    """`on_loaded` is given the command's name, between its imports and its start."""
     configure_logging()
     asked = next((word for word in sys.argv[1:] if any(word in each for each in _COMMANDS.values())), None)
     try:
         try:
             app = build_app(asked if [asked] == sys.argv[1:2] else None)
-            # What has been imported stays to the end, and need not be searched.
-            gc.freeze()
-            gc.enable()
+            on_loaded(asked)
             app()
         except* (ConfigError, BusError) as group:
             raise _first(group) from None

@@ -1,7 +1,6 @@
 """`gpus` and `wait`, which take the same filters."""
 
 import asyncio
-import gc
 import re
 import sys
 from dataclasses import replace
@@ -71,8 +70,6 @@ def gpus(
     wanted = replace(read_filters(sku, vendor, min_memory, count, label, device, node, free=free), users=any_of(user))
     if user and not wanted.users:
         raise typer.BadParameter("the name is empty", param_hint="--user")
-    # Nothing here forms a cycle, and on a large fleet garbage collection takes longer than the work.
-    gc.disable()
     inventory = on_bus(config, lambda bus: read_inventory(bus, wanted))
     rows = inventory.select(wanted, source)
     first = next(rows, None)

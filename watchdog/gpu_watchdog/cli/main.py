@@ -3,10 +3,20 @@
 import atexit
 import gc
 
+_READ_ONCE = ("gpus", "status", "explain", "report")
+"""They keep what they read until they end. On a large fleet, searching that for garbage takes as long as the work."""
+
 
 def main() -> None:
     gc.disable()
     atexit.register(gc.freeze)
     from gpu_watchdog.cli.app import run
 
-    run()
+    run(on_loaded=_start_collector)
+
+
+def _start_collector(command: str | None) -> None:
+    if command not in _READ_ONCE:
+        # What has been imported stays to the end, and need not be searched.
+        gc.freeze()
+        gc.enable()

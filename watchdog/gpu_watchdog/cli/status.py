@@ -1,6 +1,5 @@
 """`status`: prints the engine's health and the open faults."""
 
-import gc
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -27,9 +26,6 @@ _COLUMNS: Columns = {
 
 def status(config: Config = None, output: Output = Format.TABLE, detail: Detail = False) -> None:
     """Show the engine's health, open faults and what to do about each, and the nodes that fail most."""
-    # Garbage collection of a large fleet's state would take as long as loading it.
-    gc.disable()
-
     in_brief = output is Format.TABLE and not detail
 
     async def read(bus: Bus) -> tuple[EngineView, Views]:
