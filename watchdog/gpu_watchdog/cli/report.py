@@ -1,6 +1,5 @@
 """`report`: prints how reliable the fleet was in a period."""
 
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -49,9 +48,8 @@ def report(
     """Show faults, GPU-hours lost, time between failures and time to repair, and the change from the period before."""
     now = time.time()
     seconds = _length(since, now)
-    gc.disable()  # The collector would walk the records again and again, and they hold no cycles.
     with progress_bar("Counting faults") as progress:
-        found = on_bus(config, lambda bus: read_reliability(bus, seconds, now, None, rack_label, progress))
+        found = on_bus(config, lambda bus: read_reliability(bus, seconds, now, rack_label, progress))
     with ignore_broken_pipe():
         if output is Format.JSON:
             print_json(found.model_dump(mode="json"))

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpu_watchdog.bus.port import Bus
@@ -54,6 +54,9 @@ class Inventory:
         known = self.engine.state.nodes.get(name)
         return NodeRows(name, self.drivers.get(name), self.scheduler, known, bool(self.engine.leader))
 
+    def labels(self, name: str, reported: dict[str, str]) -> dict[str, str]:
+        return labels_of(self.engine.state.nodes.get(name), reported, self.scheduler.nodes.get(name))
+
     def names(self, source: Source = "all") -> list[str]:
         return sorted(self.drivers.keys() | (self.scheduler.nodes if source == "scheduler" else ()))
 
@@ -61,11 +64,17 @@ class Inventory:
         """Building rows is most of the work, so it builds none for a node that plainly has no such GPUs."""
         for name in self.names(source) if names is None else names:
             driver = self.drivers.get(name)
-            # The scheduler's view may have other cards, and ignores what runs on them.
-            if name in self.unread or (driver and source != "scheduler" and not wanted.may_suit(driver.report.gpus)):
+            if not wanted.suits_node(name, self.labels(name, driver.report.labels if driver else {})):
                 continue
-            if wanted.suits_node(name, (node := self.node(name)).labels):
-                yield from wanted.select(_VIEWS[source](node))
+            # The scheduler's view may have other cards, and ignores what runs on them.
+            if not driver or source == "scheduler" or wanted.may_suit(driver.report.gpus):
+                yield from wanted.select(_VIEWS[source](self.node(name)))
+
+    def with_drivers(self, drivers: dict[str, DriverView]) -> "Inventory":
+        """The report of a node that has left the fleet, or changed its name, stays on the bus until it expires."""
+        if (state := self.engine.state).memos:
+            drivers = {name: view for name, view in drivers.items() if name in state.nodes or not view.doubt}
+        return replace(self, drivers=drivers)
 
     def count(self, source: Source) -> int:
         """Of the GPUs that were read."""
@@ -113,37 +122,33 @@ class InventoryReader:
         self._beats, self._reports = Mirror("heartbeats", Heartbeat), Mirror("reports", NodeCards)
         self._allocations, self._state = allocations_mirror(), StateMirror()
 
-    async def read(self, bus: Bus, wanted: Wanted | None = None) -> Inventory:
-        """In a large fleet it may leave out the nodes that `wanted` rules out. That suits a single reading."""
+    async def read(self, bus: Bus) -> Inventory:
+        """The reports come first. They take longest, and a node may be cordoned meanwhile."""
         now = time.time()
-        few, unread = await self._narrow(bus, wanted, now)
-        if unread:
-            beats = await read_some(bus, "heartbeats", few, Heartbeat)
-            reports = await read_some(bus, "reports", few, NodeCards)
-        else:
-            beats, reports = await self._beats.catch_up(bus), await self._reports.catch_up(bus)
-        drivers = driver_views(reports, beats, now)
-        scheduler, engine = await read_scheduler(bus, now, self._allocations), await self._state.read_engine(bus)
-        # The report of a node that has left the fleet, or changed its name, stays on the bus until it expires.
-        if engine.state.memos:
-            drivers = {name: view for name, view in drivers.items() if name in engine.state.nodes or not view.doubt}
-        return Inventory(drivers, scheduler, engine, unread)
+        beats, reports = await self._beats.catch_up(bus), await self._reports.catch_up(bus)
+        return (await self._without_drivers(bus, now)).with_drivers(driver_views(reports, beats, now))
 
-    async def _narrow(self, bus: Bus, wanted: Wanted | None, now: float) -> tuple[list[str], frozenset[str]]:
-        """The few nodes whose names and labels may fit, and the others. Both are empty if it is best to read all."""
-        if not (wanted and (wanted.nodes or wanted.labels)) or len(keys := await bus.keys("reports")) <= FEW:
-            return [], frozenset()
-        known = (await self._state.read_engine(bus)).state.nodes
-        listed = (await read_scheduler(bus, now, self._allocations)).nodes
-        names = frozenset(map(unescape, keys))
-        # A label that neither of these has may be in the report, so it is taken to fit.
-        labeled = ((name, labels_of(known.get(name), dict(wanted.labels), listed.get(name))) for name in names)
-        few = [name for name, labels in labeled if wanted.suits_node(name, labels)]
-        return (few, names.difference(few)) if len(few) <= FEW else ([], frozenset())
+    async def read_few(self, bus: Bus, wanted: Wanted) -> Inventory | None:
+        """Only the nodes whose names and labels may fit. None if it is quicker to read all."""
+        if not (wanted.nodes or wanted.labels) or len(keys := await bus.keys("reports")) <= FEW:
+            return None
+        now, names, labels = time.time(), frozenset(map(unescape, keys)), dict(wanted.labels)
+        inventory = await self._without_drivers(bus, now)
+        # A label that neither the engine nor the scheduler has may be in the report, so it is taken to fit.
+        if len(few := [name for name in names if wanted.suits_node(name, inventory.labels(name, labels))]) > FEW:
+            return None
+        beats = await read_some(bus, "heartbeats", few, Heartbeat)
+        reports = await read_some(bus, "reports", few, NodeCards)
+        return replace(inventory, unread=names.difference(few)).with_drivers(driver_views(reports, beats, now))
+
+    async def _without_drivers(self, bus: Bus, now: float) -> Inventory:
+        return Inventory({}, await read_scheduler(bus, now, self._allocations), await self._state.read_engine(bus))
 
 
 async def read_inventory(bus: Bus, wanted: Wanted | None = None) -> Inventory:
-    return await InventoryReader().read(bus, wanted)
+    """In a large fleet it may leave out the nodes that `wanted` rules out."""
+    reader = InventoryReader()
+    return (wanted and await reader.read_few(bus, wanted)) or await reader.read(bus)
 
 
 async def list_gpus(bus: Bus, source: Source = "all", wanted: Wanted | None = None) -> list[Row]:

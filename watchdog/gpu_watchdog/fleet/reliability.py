@@ -23,7 +23,7 @@ from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import listing, plural
 from gpu_watchdog.store.fault_log import read_ended, read_since
 from gpu_watchdog.store.hardware import read_hardware
-from gpu_watchdog.store.views import EngineView, read_engine
+from gpu_watchdog.store.views import read_engine
 
 WORST = 10
 _HOUR, _DAY = 3600, 86_400
@@ -159,12 +159,11 @@ async def read_reliability(
     bus: Bus,
     seconds: float,
     now: float,
-    engine: EngineView | None = None,
     rack_label: str | None = None,
     progress: Callable[[int, int | None], None] = lambda done, total: None,
 ) -> Reliability:
     """For the `seconds` up to `now`. The state is read first, since a fault leaves it only once it is in the log."""
-    engine = engine or await read_engine(bus)
+    engine = await read_engine(bus)
     state = engine.state
     ended, skipped = await read_ended(bus, now - 2 * seconds, progress=progress)
     progress(0, None)

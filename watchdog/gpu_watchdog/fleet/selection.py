@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 
 from gpu_watchdog.fleet.holders import is_of
@@ -70,12 +70,8 @@ class Wanted:
 
     def select(self, rows: list[Row]) -> list[Row]:
         """Of the rows of one node that suits."""
-        fitting = list(filter(self._fits, rows)) if self._asks_of_each else rows
+        fitting = list(filter(self._fits, rows))
         return fitting if len(fitting) >= self.count and self._has_devices(fitting) else []
-
-    @cached_property
-    def _asks_of_each(self) -> bool:
-        return replace(self, nodes=frozenset(), labels={}) != Wanted()
 
     @cached_property
     def _takes_a_share(self) -> bool:

@@ -8,14 +8,8 @@ import json
 
 from gpu_watchdog.bus.port import Bus
 from gpu_watchdog.model.state import NodeState
-from gpu_watchdog.store.state_store import (
-    Head,
-    Lines,
-    decode_line,
-    read_lines,
-    state_from,
-)
-from gpu_watchdog.store.views import EngineView, leader_of
+from gpu_watchdog.store.state_store import Head, Lines, decode_line, read_lines, state_from
+from gpu_watchdog.store.views import EngineView, leader_of, read_backlog
 
 
 class StateMirror:
@@ -46,4 +40,4 @@ class StateMirror:
                 if (node := earlier.get(key)) is None or node[0] != line:
                     node = line, *decode_line("nodes", NodeState, key, line, stored_format)
                 self._decoded[key], state.nodes[node[1]] = node, node[2]
-        return EngineView(state, self._leader, max((await bus.info()).last - self._head.position, 0))
+        return EngineView(state, self._leader, await read_backlog(bus, self._head))

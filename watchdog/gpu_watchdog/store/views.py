@@ -106,8 +106,11 @@ async def read_scheduler(bus: Bus, now: float, mirror: Mirror[Allocation] | None
 
 async def read_engine(bus: Bus) -> EngineView:
     state, head, record = await read_state(bus)
-    log_info = await bus.info()
-    return EngineView(state, leader_of(head, record), max(log_info.last - head.position, 0))
+    return EngineView(state, leader_of(head, record), await read_backlog(bus, head))
+
+
+async def read_backlog(bus: Bus, head: Head) -> int:
+    return max((await bus.info()).last - head.position, 0)
 
 
 def leader_of(head: Head, record: Record | None) -> str | None:
