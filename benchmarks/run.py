@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import sys
 
-from bench import machine
+from bench import Stopwatch, machine
 
 ALL = (
     "cordons",
@@ -12,6 +12,7 @@ ALL = (
     "agent_cost",
     "agent_parts",
     "engine_rate",
+    "storm",
     "history",
     "node_labels",
     "logins",
@@ -24,10 +25,12 @@ ALL = (
 
 async def main(names):
     print(f"{machine()}\n\n| Measure | gpu-watchdog | Baseline | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    watch = Stopwatch()
     for name in names:
         async for row in importlib.import_module(name).measure():
             met = {True: "yes", False: "**no**", None: ""}[row.met]
             print(f"| {' | '.join((row.measure, row.ours, row.baseline, row.ratio, row.target, met))} |", flush=True)
+    print(f"\nThis took {watch.seconds / 60:.0f} minutes.")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,18 @@
-"""How long a cordon takes while another node floods the bus, against how long it takes in quiet.
-
-Usage: PYTHONPATH=tests .venv/bin/python benchmarks/storm.py
-"""
+"""How long a cordon takes while another node floods the bus, against how long it takes in quiet."""
 
 import asyncio
 import multiprocessing
 import socket
 import statistics
-import tempfile
 import time
-from pathlib import Path
 
 import nats
+from bench import Row, bench
 
-from support.commands import Commands
 from support.events import event
-from support.nats import NatsServer
-from support.parts import eventually
 
 SECONDS = 8
-STORMS = [(0, 1), (1000, 1), (5000, 1), (20_000, 1), (50_000, 1), (50_000, 1000)]
+STORMS = [(0, 1), (5000, 1), (20_000, 1), (50_000, 1), (50_000, 1000)]
 """Events a second, and how many types they are spread over."""
 
 
@@ -41,14 +34,12 @@ def flood(port, rate, types, sent):
                 time.sleep(0.005)
 
 
-async def measure(folder, rate, types):
-    server, commands = NatsServer(folder / "nats").start(), Commands(folder)
-    engine = commands.start("engine", config={"bus": {"url": server.url}, "engine": {"max_cordoned": "100%"}})
-    try:
-        await eventually(lambda: '"leading"' in engine.log, 120)
-        client, sent = await nats.connect(server.url), multiprocessing.Value("i")
+async def cordons_during(rate, types):
+    async with bench() as b:
+        await b.engine()
+        client, sent = await nats.connect(b.server.url), multiprocessing.Value("i")
         cordons = await client.subscribe("gpuwatchdog.decisions.*.node.cordoned")
-        storm = multiprocessing.Process(target=flood, args=(server.port, rate, types, sent))
+        storm = multiprocessing.Process(target=flood, args=(b.server.port, rate, types, sent))
         storm.start()
 
         async def cordon(second):
@@ -63,18 +54,14 @@ async def measure(folder, rate, types):
         waits = [end - start for start, end in zip(await faults, ends, strict=True)]
         storm.join()
         await client.close()
-        return sent.value // SECONDS, statistics.median(waits), max(waits)
-    finally:
-        engine.stop()
-        server.stop()
+    return sent.value // SECONDS, statistics.median(waits), max(waits)
 
 
-if __name__ == "__main__":
+async def measure():
     quiet = None
     for rate, types in STORMS:
-        with tempfile.TemporaryDirectory() as folder:
-            sent, median, worst = asyncio.run(measure(Path(folder), rate, types))
+        sent, median, worst = await cordons_during(rate, types)
         quiet = quiet or median
-        print(
-            f"{sent:6,}/s of {types:4} types: median {median:.3f} s ({median / quiet:.0f} x quiet), worst {worst:.3f} s"
-        )
+        name = f"`device.lost` to `node.cordoned` beside {sent:,} events/s" + f" of {types:,} types" * (types > 1)
+        figures = f"{median * 1000:,.0f} ms (worst {worst * 1000:,.0f} ms)"
+        yield Row(name, figures, f"{quiet * 1000:.0f} ms", f"{median / quiet:.1f}")
