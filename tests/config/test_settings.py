@@ -123,6 +123,36 @@ def test_a_section_in_the_environment_may_start_with_white_space(load, monkeypat
     assert (bus.prefix, bus.replicas) == ("mine", 3)
 
 
+@pytest.mark.parametrize(
+    ("variables", "prefix", "labels"),
+    [
+        ({"BUS": "null", "AGENT": " null\n"}, "file", {"Rack": "r1"}),
+        ({"BUS": "null", "BUS__PREFIX": "key"}, "file", {"Rack": "r1"}),
+        ({"BUS": "", "BUS__PREFIX": "null", "STATE_DIR__X": "1"}, "null", {"Rack": "r1"}),
+        ({"BUS": '{"prefix": null}'}, "gpuwatchdog", {"Rack": "r1"}),
+        ({"BUS__PREFIX": "key", "BUS": '{"prefix": "section"}'}, "key", {"Rack": "r1"}),
+        ({"BUS__PREFIX": "first", "bus__prefix": "a-second"}, "a-second", {"Rack": "r1"}),
+        ({"AGENT__LABELS__RACK": " [2]"}, "file", {"Rack": " [2]"}),
+        ({"AGENT__LABELS__Straße": "3"}, "file", {"Rack": "r1", "straße": "3"}),
+        ({"AGENT__LABELS": '{"a": 1}', "AGENT__LABELS__B": "2"}, "file", {"Rack": "r1", "a": "1"}),
+        ({"AGENT": '{"labels": {"a": 1}}', "AGENT__LABELS": '{"b": 2}'}, "file", {"Rack": "r1", "b": "2"}),
+        ({"AGENT": '{"labels": {"a": 1}}', "AGENT__LABELS__B": "2"}, "file", {"Rack": "r1", "a": "1", "b": "2"}),
+    ],
+)
+def test_variables_mean_what_they_did_in_the_first_release(load, monkeypatch, variables, prefix, labels):
+    for name, value in variables.items():
+        monkeypatch.setenv(f"GPU_WATCHDOG_{name}", value)
+    settings = load("bus: {prefix: file}\nagent: {labels: {Rack: r1}}")
+    assert (settings.bus.prefix, settings.agent.labels) == (prefix, labels)
+
+
+@pytest.mark.parametrize(("name", "value"), [("AGENT", "null"), ("AGENT__NODE", ""), ("NODE", "n1")])
+def test_a_mistake_in_the_file_is_not_blamed_on_a_variable_that_sets_nothing(load, monkeypatch, name, value):
+    monkeypatch.setenv(f"GPU_WATCHDOG_{name}", value)
+    with pytest.raises(ConfigError, match=r"^c\.yaml:2: node"):
+        load("agent:\n  node: _fleet")
+
+
 def test_a_secret_comes_from_its_file_when_it_is_needed(load, tmp_path):
     bus = load("bus: {token_file: token}").bus
     with pytest.raises(ConfigError, match="token: cannot be read"):

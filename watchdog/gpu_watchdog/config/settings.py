@@ -2,11 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator
 from contextlib import suppress
-from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 from pydantic import Field, ValidationError
 
@@ -38,13 +36,16 @@ class Settings(Section):
     metrics: MetricsSettings = MetricsSettings()
 
 
+_SECTIONS = Settings.model_fields.keys() - {"state_dir"}
+
+
 def load_settings(path: Path | None) -> Settings:
     document = Document(path) if path else None
     given = {} if document is None or document.data is None else document.data
     if not isinstance(given, dict):
         raise ConfigError(f"{path}:1: the file must be a mapping of keys to values")
     try:
-        return Settings.model_validate(reduce(_merged, _overrides(), given))
+        return Settings.model_validate(_merged(given, _overrides()))
     except ValidationError as error:
         problems = map(explain, error.errors())
         raise ConfigError(*(f"{_origin(place, document)}: {problem}" for place, problem in problems)) from None
@@ -61,22 +62,50 @@ def settings_for_url(url: str) -> Settings:
     return settings.model_copy(update={"bus": settings.bus.model_copy(update={"url": urls, **dict.fromkeys(login)})})
 
 
-def _overrides() -> Iterator[Any]:
-    """`GPU_WATCHDOG_BUS__URL=x` is `{bus: {url: x}}`. A whole section comes before its keys.
+class _Variable(NamedTuple):
+    name: str
+    value: Any
 
-    The keys of one that is no mapping are left out. They would replace it, and so hide the mistake.
+
+def _variables() -> dict[tuple[str, ...], _Variable]:
+    """The environment's variables that count, by their keys: `GPU_WATCHDOG_BUS__URL` has `("bus", "url")`.
+
+    One variable hides those for the keys below it, unless it is a whole section as a JSON object. So a mistyped
+    section is refused, and not replaced. A section that is `null` changes nothing.
     """
-    plain: tuple[str, ...] = ()
-    for name, value in sorted((name.upper(), value) for name, value in os.environ.items()):
-        keys = name.removeprefix(ENV_PREFIX).lower().split("__")
-        if value and name.startswith(ENV_PREFIX) and keys[0] in Settings.model_fields and not name.startswith(plain):
-            if not isinstance(_merged(None, value), dict):
-                plain += (f"{name}__",)
-            yield reduce(lambda inner, key: {key: inner}, reversed(keys), cast(Any, value))
+    found: dict[tuple[str, ...], _Variable] = {}
+    for name, value in os.environ.items():
+        if not (value and name.upper().startswith(ENV_PREFIX)):
+            continue
+        keys = tuple(name[len(ENV_PREFIX) :].lower().split("__"))
+        if keys == ("state_dir",) or keys[0] in _SECTIONS:
+            found[keys] = _Variable(name, value)
+            if len(keys) == 1 and keys[0] in _SECTIONS:
+                with suppress(ValueError):
+                    found[keys] = _Variable(name, json.loads(value))
+    hiding = {keys for keys, variable in found.items() if not isinstance(variable.value, dict)}
+    return {
+        keys: variable
+        for keys, variable in found.items()
+        if variable.value is not None and not any(keys[:length] in hiding for length in range(len(keys)))
+    }
+
+
+def _overrides() -> dict[str, Any]:
+    """The variables as one mapping. A key's variable replaces what its section's has for that key."""
+    overrides: dict[str, Any] = {}
+    for (*parents, key), variable in sorted(_variables().items(), key=lambda item: len(item[0]) > 1):
+        mapping = overrides
+        for parent in parents:
+            if not isinstance(mapping.get(parent), dict):
+                mapping[parent] = {}
+            mapping = mapping[parent]
+        mapping[key] = variable.value
+    return overrides
 
 
 def _merged(base: Any, override: Any) -> Any:
-    if isinstance(override, str) and override.lstrip().startswith(("[", "{")):
+    if isinstance(override, str) and override.startswith(("[", "{")):
         with suppress(ValueError):
             override = json.loads(override)
     if not isinstance(override, dict):
@@ -91,9 +120,8 @@ def _merged(base: Any, override: Any) -> Any:
 
 
 def _origin(place: Place, document: Document | None) -> str:
-    steps = [str(step).upper() for step in place]
-    for name in os.environ:
-        parts = name.upper().removeprefix(ENV_PREFIX).split("__")
-        if name.upper().startswith(ENV_PREFIX) and parts == [step for step in steps if step in parts]:
-            return name
+    steps = [str(step).lower() for step in place]
+    for keys, variable in _variables().items():
+        if list(keys) == [step for step in steps if step in keys]:
+            return variable.name
     return document.where(place) if document else "environment"
