@@ -6,11 +6,14 @@ import json
 import shutil
 import socket
 import traceback
+from types import SimpleNamespace
 
+import httpcore2
 import httpx2
 import pytest
 from pydantic import ValidationError
 
+from gpu_watchdog.config.engine import EngineSettings
 from gpu_watchdog.config.problems import ConfigError
 from gpu_watchdog.model.actions import ActionError
 from gpu_watchdog.schedulers.kubernetes import Settings as KubernetesSettings
@@ -80,6 +83,29 @@ async def test_an_exec_plugin_that_hangs_is_given_up(open_with_plugin, monkeypat
     monkeypatch.setattr(plugin, "TIMEOUT", 0.05)
     with pytest.raises(ActionError, match="timed out"):
         await open_with_plugin("sleep 60").survey()
+
+
+@pytest.mark.parametrize("with_plugin", [False, True])
+async def test_a_cordon_uses_the_connection_of_the_last_survey(
+    kube, open_as, open_with_plugin, monkeypatch, with_plugin
+):
+    opened, now, connect = [], [0.0], httpcore2.AnyIOBackend.connect_tcp
+
+    async def counted(*arguments, **options):
+        opened.append(await connect(*arguments, **options))
+        return opened[-1]
+
+    monkeypatch.setattr(httpcore2.AnyIOBackend, "connect_tcp", counted)
+    monkeypatch.setattr("httpcore2._async.http11.time", SimpleNamespace(monotonic=lambda: now[0]))
+    script = f"echo '{json.dumps({'status': {'token': kube.token}})}'"
+    watchdog = open_with_plugin(script) if with_plugin else open_as({"token": kube.token})
+    await watchdog.survey()
+    now[0] += EngineSettings().reconcile_interval
+    assert (await watchdog.cordon("n1", "c1", "lost"), len(opened)) == ("ours", 1)
+
+    # As if the server had closed it meanwhile.
+    opened[0].get_extra_info("socket").shutdown(socket.SHUT_RD)
+    assert (await watchdog.inspect("n1"), len(opened)) == ("ours", 2)
 
 
 async def test_a_client_certificate_inside_the_kubeconfig_works(kube, open_as):

@@ -20,6 +20,10 @@ from gpu_watchdog.schedulers.kubernetes import Settings
 from gpu_watchdog.schedulers.kubernetes.plugin import PluginTransport
 from gpu_watchdog.tls import lenient
 
+# An idle connection outlasts the default `reconcile_interval`, so each survey keeps one open for the next cordon.
+# It is dropped before a load balancer would drop it, which is commonly after 60 s.
+_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=45)
+
 
 def connect(settings: Settings, manager: str) -> AsyncClient:
     path = settings.kubeconfig
@@ -54,7 +58,7 @@ def _from_file(path: Path, context_name: str | None, manager: str) -> AsyncClien
 
 def _client(config: Any, manager: str, transport: Callable[..., Any] = httpx2.AsyncHTTPTransport) -> AsyncClient:
     tls = lenient(verify_cluster(config.cluster, config.user, config.abs_file, trust_env=False))
-    return AsyncClient(config, field_manager=manager, trust_env=False, transport=transport(verify=tls))
+    return AsyncClient(config, field_manager=manager, trust_env=False, transport=transport(verify=tls, limits=_LIMITS))
 
 
 def is_gone(error: ApiError) -> bool:

@@ -6,7 +6,6 @@ lightkube's own support refuses `v1`, has no time limit, and starts one plug-in 
 import asyncio
 import base64
 import json
-import ssl
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +20,8 @@ TIMEOUT = 20.0
 
 
 class PluginTransport(httpx2.AsyncHTTPTransport):
-    def __init__(
-        self, plugin: dict[str, Any], cluster: dict[str, Any], kubeconfig: Path, verify: ssl.SSLContext
-    ) -> None:
-        super().__init__(verify=verify)
+    def __init__(self, plugin: dict[str, Any], cluster: dict[str, Any], kubeconfig: Path, **options: Any) -> None:
+        super().__init__(**options)
         if (version := plugin.get("apiVersion")) not in VERSIONS:
             raise ConfigError(f"{kubeconfig}: {unknown('exec apiVersion', version, VERSIONS)}")
         if plugin.get("interactiveMode") == "Always":
