@@ -81,6 +81,12 @@ async def test_a_pause_waits_for_the_child_and_closing_ends_it(cuda, tmp_path):
     await eventually(pause.driver_is_free)
 
 
+async def test_cuda_is_asked_although_the_lock_file_cannot_be_made(cuda, tmp_path):
+    cuda.set(0, "0000:3b:00.0")
+    view = await answer(CudaProbe(30, tmp_path / "no-such-folder/driver.lock"))
+    assert (view.error, len(view.devices or ())) == (None, 1)
+
+
 async def test_the_real_agent_reports_cudas_view_and_a_missing_gpu_is_an_event(cuda, fake_nvml, site):
     first, second, _ = (fake_nvml.add() for _ in range(3))
     cuda.set(0, second.pci, first.pci)

@@ -3,7 +3,6 @@
 It creates no context, so it takes no GPU memory and cannot keep a job off a card in exclusive mode.
 """
 
-import fcntl
 import json
 import os
 import sys
@@ -34,12 +33,6 @@ class Cuda:
             raise CudaError(function, (name.value or b"error").decode(errors="replace"), code)
 
 
-def hold_locks() -> None:
-    """Hold the files named on the command line, after `host_root`, shared, until the process ends."""
-    for lock in sys.argv[2:]:
-        fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
-
-
 def devices(call: Cuda) -> list[dict[str, Any]]:
     """Start CUDA, and list its devices by ordinal."""
     count, device, memory, address = c_int(), c_int(), c_size_t(), create_string_buffer(32)
@@ -56,7 +49,7 @@ def devices(call: Cuda) -> list[dict[str, Any]]:
 
 
 def main() -> None:
-    hold_locks()
+    driver_files.hold_locks()
     # The question is what a job with the whole node would see.
     for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
         os.environ.pop(name, None)

@@ -4,6 +4,7 @@ Only the children load a library, and each searches anew. So the agent itself ke
 mount, and the next child uses a driver that has been installed or upgraded meanwhile.
 """
 
+import fcntl
 import os
 import re
 import sys
@@ -105,6 +106,13 @@ def load(name: str, host_root: Path) -> CDLL:
 def child_argv(module: str, host_root: Path, lock: Path | None) -> list[str]:
     """The command for a module of `probes` that loads a library, and holds `lock` shared for as long as it lives."""
     return [sys.executable, "-P", "-m", f"gpu_watchdog.probes.{module}", str(host_root), *([str(lock)] if lock else [])]
+
+
+def hold_locks() -> None:
+    """For a child that `child_argv` has started. As the agent does, it goes on if a full disk has no room for one."""
+    for lock in sys.argv[2:]:
+        with suppress(OSError):
+            fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
 
 
 def find_smi(host_root: Path) -> Smi | None:

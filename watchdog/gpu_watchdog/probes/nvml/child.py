@@ -8,7 +8,6 @@ Beside the snapshot's fields, `library` is the file that was loaded, and `upgrad
 that file has been replaced. The arguments are `host_root`, and the files to hold locked.
 """
 
-import fcntl
 import json
 import os
 import signal
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import pynvml
 
+from gpu_watchdog.probes.driver_files import hold_locks
 from gpu_watchdog.probes.nvml.library import Library
 from gpu_watchdog.probes.nvml.reader import Reader, problem
 from gpu_watchdog.probes.nvml.topics import Fields
@@ -64,9 +64,7 @@ def main() -> None:
     # systemd signals the whole service at once. The agent ends this process, after it has stopped asking.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    for lock in sys.argv[2:]:
-        with suppress(OSError):
-            fcntl.flock(os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+    hold_locks()
     with suppress(ConnectionError):
         serve(Path(sys.argv[1]))
 

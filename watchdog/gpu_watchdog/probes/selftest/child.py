@@ -10,7 +10,8 @@ from ctypes import CDLL, c_ulong
 from pathlib import Path
 from typing import Any
 
-from gpu_watchdog.probes.cuda_child import Cuda, CudaError, devices, hold_locks
+from gpu_watchdog.probes.cuda_child import Cuda, CudaError, devices
+from gpu_watchdog.probes.driver_files import hold_locks
 from gpu_watchdog.probes.selftest.workload import FUNCTIONS, Device, WrongDataError
 
 _PR_SET_PDEATHSIG = 1
