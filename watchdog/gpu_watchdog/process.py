@@ -54,6 +54,12 @@ class _Collector(asyncio.SubprocessProtocol):
         self.drained.set()
 
 
+def child_environment(added: Mapping[str, str] | None) -> dict[str, str]:
+    """Our own environment less our settings, which may be secret, and with `added`."""
+    inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("GPU_WATCHDOG_")}
+    return inherited | dict(added or {})
+
+
 async def run_process(
     argv: Sequence[str | os.PathLike[str]],
     *,
@@ -63,15 +69,14 @@ async def run_process(
     limit: int = 64 * 1024,
     started: Callable[[asyncio.Event], object] = lambda exited: None,
 ) -> Finished:
-    """`env` adds to our own environment, less our settings, which may be secret.
+    """`env` is as for `child_environment`.
 
     On a time-out or cancellation the program's process group is killed but not waited for: a process stuck in a driver
     does not die. `started` is given an event that is set once it has.
     """
-    inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("GPU_WATCHDOG_")}
     try:
         transport, child = await asyncio.get_running_loop().subprocess_exec(
-            lambda: _Collector(limit), *argv, stdin=PIPE, env=inherited | dict(env or {}), start_new_session=True
+            lambda: _Collector(limit), *argv, stdin=PIPE, env=child_environment(env), start_new_session=True
         )
     except (OSError, ValueError) as error:
         raise ProcessError(f"cannot start {argv[0]}: {getattr(error, 'strerror', error)}") from None

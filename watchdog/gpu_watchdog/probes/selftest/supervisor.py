@@ -23,7 +23,7 @@ from gpu_watchdog.probes.pci import scan
 from gpu_watchdog.probes.selftest import Result, Status
 from gpu_watchdog.probes.selftest.verdict import Finding, Measured, choose, compare, conclude
 from gpu_watchdog.probes.sysfs import read_text
-from gpu_watchdog.process import in_background
+from gpu_watchdog.process import child_environment, in_background
 
 _STEPS = {"start": "starting CUDA", "host": "host copies", "memory": "the memory test", "peer": "peer copies"}
 _TO_EXIT = 5.0
@@ -205,9 +205,7 @@ class Supervisor:
                 child.kill()
 
     async def _spawn(self, gpus: Sequence[Measured]) -> Child:
-        # Our settings may be secret.
-        env = {name: value for name, value in os.environ.items() if not name.upper().startswith("GPU_WATCHDOG_")}
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(each.reading.gpu.uuid or "" for each in gpus)
+        env = child_environment({"CUDA_VISIBLE_DEVICES": ",".join(each.reading.gpu.uuid or "" for each in gpus)})
         process = await asyncio.create_subprocess_exec(
             *self._argv, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=env, start_new_session=True
         )
