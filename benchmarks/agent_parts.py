@@ -1,6 +1,7 @@
 """What 8 RDMA ports and a BMC add to an agent with 8 GPUs. The agents run side by side.
 
-BASELINE may name the `watchdog` folder of another checkout, for the agent that has only GPUs.
+The target is set against the agent of commit 3bde559, which reads only GPUs: name the `watchdog` folder of its checkout
+in BASELINE. Without that, the baseline is today's agent on a node with no ports, and the row has no target.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ from support.host import Host
 from support.rdma import add_ports
 
 SECONDS = 120
+BASELINE = os.environ.get("BASELINE")
 
 
 async def start(stack, working, ports=False, bmc=False):
@@ -30,8 +32,10 @@ async def start(stack, working, ports=False, bmc=False):
         put_to_work(node, daemons)
     if ports:
         add_ports(host)
-    elif "BASELINE" in os.environ:
-        env["PYTHONPATH"] = os.environ["BASELINE"]
+    elif BASELINE:
+        # Python would quietly take today's agent instead.
+        assert Path(BASELINE, "gpu_watchdog").is_dir(), f"BASELINE: {BASELINE} has no gpu_watchdog folder"
+        env["PYTHONPATH"] = str(Path(BASELINE).resolve())
     if bmc:
         env |= stack.enter_context(closing(Bmc(b.folder / "bmc"))).attach(host)
     await b.bus.prepare()
@@ -55,9 +59,10 @@ async def measure():
             after = [seconds_with_ended_children(pid) for pid in pids]
             plain, ports, both = ((now - was) / SECONDS * 1000 for was, now in zip(before, after, strict=True))
         gpus = f"8 {'working' if working else 'idle'} GPUs"
-        figures = f"{ports:.1f} ms/s", f"{plain:.1f} ms/s", f"{ports / plain:.2f}"
-        yield Row(f"Agent's CPU, {gpus} and 8 ports", *figures, "at most 1.25", ports <= 1.25 * plain)
-        yield Row("The same with a BMC, and ipmitool's time", f"{both:.1f} ms/s", figures[1], f"{both / plain:.2f}")
+        baseline = f"{plain:.1f} ms/s" + ("" if BASELINE else " (today's, with no ports)")
+        target = ("at most 1.25", ports <= 1.25 * plain) if BASELINE else ()
+        yield Row(f"Agent's CPU, {gpus} and 8 ports", f"{ports:.1f} ms/s", baseline, f"{ports / plain:.2f}", *target)
+        yield Row("The same with a BMC, and ipmitool's time", f"{both:.1f} ms/s", baseline, f"{both / plain:.2f}")
     # Alone, since agents would share pages.
     async with AsyncExitStack() as stack:
         pid = await start(stack, working=True, ports=True, bmc=True)
