@@ -7,8 +7,7 @@ from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.events.conditions import follow
 from gpu_watchdog.model.snapshot import Gpu
-from gpu_watchdog.probes.kernel_log.parser import parse
-from support.host import xid
+from support.host import parse, xid
 
 A, B = Gpu(index=0, uuid="GPU-a", pci="0000:3b:00.0"), Gpu(index=1, uuid="GPU-b", pci="0000:3c:00.0")
 ROOT_PORT, PORT_A = "0000:30:01.0", "0000:3a:00.0"

@@ -6,6 +6,8 @@ import uuid
 
 import pytest
 
+from gpu_watchdog.probes.kernel_log.parser import Parser
+
 NVIDIA, AMD = 0x10DE, 0x1002
 
 
@@ -13,6 +15,11 @@ def xid(code, pci="0000:3b:00.0", detail="Ch 00000008", pid=None, name="python3"
     """The driver's message for an Xid."""
     who = f"pid={pid}, name={name}, " if pid else ""
     return f"NVRM: Xid (PCI:{pci.partition('.')[0]}): {code}, {who}{detail}"
+
+
+def parse(line):
+    """The record of a line that is read on its own."""
+    return Parser().feed(line)
 
 
 def write(folder, files):

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_watchdog.model.events.logged import Category, Cordon, Recovery
-from gpu_watchdog.probes.kernel_log.parser import Parser, parse
+from gpu_watchdog.probes.kernel_log.parser import Parser
 from gpu_watchdog.probes.kernel_log.records import Record
 from gpu_watchdog.probes.kernel_log.verdicts import table, verdict_on
-from support.host import xid
+from support.host import parse, xid
 
 VECTORS = [json.loads(line) for line in Path(__file__).with_name("kernel-lines.jsonl").read_text().splitlines()]
 LINES = [vector["line"] for vector in VECTORS]

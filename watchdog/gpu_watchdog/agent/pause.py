@@ -94,7 +94,7 @@ class Pause:
             return None
 
     def hold(self) -> None:
-        """Call this before `until`, so that a pause cannot start between that check and the next poll."""
+        """Call this before asking whether a pause is in force, so that none can start between that and the poll."""
         if self._held is None:
             # A full disk must not stop monitoring.
             with suppress(OSError):

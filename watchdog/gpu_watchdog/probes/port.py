@@ -11,7 +11,7 @@ FULL_READ = 5
 
 class Probe(Protocol):
     async def read(self) -> Snapshot:
-        """One poll. It returns within `agent.timeout`, and reports a broken driver in the snapshot, not by raising."""
+        """One poll. It returns in bounded time, and reports a broken driver in the snapshot, not by raising."""
 
     async def close(self) -> None:
         """Release the driver. A later `read` opens it again."""

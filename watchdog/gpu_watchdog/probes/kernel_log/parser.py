@@ -42,6 +42,7 @@ class Parser:
         self._memory = HostMemory()
 
     def feed(self, line: str) -> Record | None:
+        """One record of /dev/kmsg, or one line from syslog, journalctl or dmesg."""
         if not _OF_INTEREST.search(line, 0, MAX_LINE):
             return None
         message = message_of(line)
@@ -57,8 +58,3 @@ class Parser:
     @property
     def _age(self) -> str:
         return "earlier" if self.in_backlog else "new"
-
-
-def parse(line: str) -> Record | None:
-    """One record of /dev/kmsg, or one line from syslog, journalctl or dmesg."""
-    return Parser().feed(line)
