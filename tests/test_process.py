@@ -36,20 +36,9 @@ async def test_a_missing_program_is_named():
 
 async def test_work_that_is_stuck_holds_up_no_other():
     free = threading.Event()
-    await in_background(int)
     stuck = [in_background(free.wait) for _ in range(5)]
     with pytest.raises(ZeroDivisionError):
         await in_background(lambda: 1 / 0)
     assert await in_background(lambda: 7) == 7
     free.set()
     assert all(await asyncio.gather(*stuck))
-
-
-async def test_a_thread_that_has_ended_its_work_takes_more():
-    seen = []
-
-    async def comes_again():
-        seen.append(await in_background(threading.current_thread))
-        return seen.count(seen[-1]) > 1
-
-    await eventually(comes_again)

@@ -8,18 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from queue import SimpleQueue
 from subprocess import PIPE
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gpu_watchdog.model.text import format_duration
 
 T = TypeVar("T")
-_Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
-
-_MOST_IDLE = 2
-_idle_threads: list[_Inbox] = []
-os.register_at_fork(after_in_child=_idle_threads.clear)
 
 
 class ProcessError(Exception):
@@ -106,28 +100,15 @@ async def run_process(
 
 
 def in_background(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """For reads that may never return. Unlike an executor's, its thread does not keep the process from ending.
-
-    The work starts at once: in a thread that has ended its last, or else in a new one.
-    """
+    """For reads that may never return. Unlike an executor's, this thread does not keep the process from ending."""
     result: Future[T] = Future()
     result.set_running_or_notify_cancel()
-    try:
-        inbox = _idle_threads.pop()
-    except IndexError:
-        threading.Thread(target=_serve, args=(inbox := SimpleQueue(),), daemon=True).start()
-    inbox.put((work, result))
-    return asyncio.wrap_future(result)
 
-
-def _serve(inbox: _Inbox) -> None:
-    while True:
-        work, result = inbox.get()
+    def run() -> None:
         try:
             result.set_result(work())
         except Exception as error:
             result.set_exception(error)
-        del work, result
-        if len(_idle_threads) >= _MOST_IDLE:
-            return
-        _idle_threads.append(inbox)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)
