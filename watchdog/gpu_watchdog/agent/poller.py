@@ -94,9 +94,7 @@ class Poller:
 
     async def _poll(self, reads: int) -> Snapshot:
         resumed, self._announced = self._announced, None
-        now, interval = time.monotonic(), self.settings.interval
-        # On a whole second, it shares its wake-up with the look at a text log.
-        self._due = (now if interval % 1 else now // 1) + interval
+        self._due = time.monotonic() + self.settings.interval
         self.active.set()
         self.checks.allow()
         with self._ticking():

@@ -42,7 +42,7 @@ class Source(Protocol):
 
 
 async def readable(descriptor: int, or_else: Callable[[], bool] | None = None) -> None:
-    """It also returns once `or_else` is true, which is asked on each whole second, as the poller wakes.
+    """It also returns once `or_else` is true, which is asked each second.
 
     The reader is removed again at once: left in place, it would spin while the caller is busy with a batch.
     """
@@ -52,11 +52,11 @@ async def readable(descriptor: int, or_else: Callable[[], bool] | None = None) -
 
     def look() -> None:
         nonlocal timer
-        timer = loop.call_at(loop.time() // 1 + 1, look)
+        timer = loop.call_later(1, look)
         if or_else and or_else():
             ready.set()
 
-    timer = loop.call_at(loop.time() // 1 + 1, look) if or_else else None
+    timer = loop.call_later(1, look) if or_else else None
     loop.add_reader(descriptor, ready.set)
     try:
         await ready.wait()
