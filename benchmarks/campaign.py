@@ -97,18 +97,16 @@ def report(campaign, seconds):
     types = Counter(stored.event["type"] for stored in distinct(record))
     cordons = Counter(actor for flip, actor, *_ in holders(record) if flip.unschedulable)
     most = max((list(held.values()).count("watchdog") for *_, held in holders(record)), default=0)
-    kinds = Counter(kind for kind, *_ in record.failures)
-    print(
-        f"failures: {len(record.failures)} in {seconds:.0f} s",
-        *(f"  {kinds[each]:3} {each}" for each in kinds),
-        sep="\n",
-    )
+    kinds = Counter(kind for kind, *_ in record.failures) - Counter(record.misses)
+    print(f"failures: {kinds.total()} in {seconds:.0f} s, and {len(record.misses)} more that met no request to spoil")
+    print(*(f"  {kinds[each]:3} {each}" for each in kinds), sep="\n")
+    print(f"nodes: {campaign.plan.nodes} at the start, {len(campaign.stage.nodes)} at the end")
     print(f"GPU changes: {len(record.changes)}, {len(unreported(record))} with no event")
     print(f"events stored: {types.total()}, and {len(record.stream) - types.total()} of them twice")
     print(f"incidents: {types['incident.opened']}; terms of a leader: {record.terms}")
     print(f"cordons: {cordons['watchdog']}, at most {most} at once of a budget of {record.budget}")
     print(f"administrator's cordons: {cordons['admin']}, {len(record.overrulings)} in place of the watchdog's")
-    print(f"writes that crossed the administrator's: {len(record.races)}; nodes deleted: {len(record.deletions)}")
+    print(f"writes that crossed the administrator's: {len(record.races)}")
     print(f"jobs: {len(record.jobs)}, {sum(bool(job.end and not job.lost_its_node) for job in record.jobs)} drained")
     steps = ", ".join(f"{count} {step}" for step, count in Counter(act.step for act in record.acts).items())
     ends = ", ".join(f"{types[f'remediation.{end}']} {end}" for end in ("completed", "failed", "exhausted"))

@@ -1,5 +1,6 @@
 """Compares what was injected with what was decided and done. It reads a `Record`, and none of the product's code."""
 
+import json
 import math
 import re
 from collections import Counter, defaultdict
@@ -17,10 +18,12 @@ _LEVELS = {
     "repair.pending": ("worn", True),
     "repair.completed": ("worn", False),
 }
-_RULES = ("lost", "hot", "worn", "xid")
+_LASTING = ("lost", "hot", "worn")
+_RULES = (*_LASTING, "xid")
 _WIPES = ("stream", "bus")
 _END_OF_RUNG = ("remediation.completed", "remediation.failed", "remediation.exhausted", "node.retired", "node.replaced")
 _NOTICED = 2  # The seconds by which a machine or the watch may be late in seeing a change.
+_LONGEST_CALL = 30  # To the scheduler, through stalls that follow one another.
 _LONGEST_GATHER = 24  # With the stage's `group_interval` of 1 s.
 
 
@@ -35,7 +38,7 @@ class Violation(NamedTuple):
 
 
 def check(record):
-    checks = (_events, _order, _decisions, _notifications, _cordons, _jobs, _remedies, _rest, _crashes)
+    checks = (_events, _order, _decisions, _notifications, _cordons, _cures, _jobs, _remedies, _rest, _processes)
     return [Violation(*found) for each in checks for found in each(record)]
 
 
@@ -126,11 +129,11 @@ def _events(record):
                     yield "repeated", f"{change} gave both {_name(first)} and {_name(second)}"
             if not found:
                 arrivals = [stored.time for each in later for stored in events[id(each)]]
-                if not _destroyed(record, change, arrivals, ["agent", "stream", "bus"]):
+                if not _destroyed(record, change, arrivals, ["agent", *_WIPES]):
                     yield "lost", f"no event for {change}"
             elif change.faulty and not opened(change) and not joined(change, found[0]):
                 arrivals = [stored.time for each in later for stored in opened(each)]
-                if not _destroyed(record, change, arrivals, ["stream", "bus"]):
+                if not _destroyed(record, change, arrivals, _WIPES):
                     yield "lost", f"no incident for {_name(found[0])}"
 
 
@@ -181,7 +184,7 @@ def _decisions(record):
         node = stored.event["data"]["node"]
         before, latest[node] = latest.get(node), stored
         same = before and before.event["type"] == stored.event["type"]
-        if same and not _forgotten(record, node, ["stream", "bus"], before.time, stored.time):
+        if same and not _forgotten(record, node, _WIPES, before.time, stored.time):
             yield "repeated", f"{_name(stored)} follows {_name(before)}"
 
 
@@ -261,6 +264,31 @@ def _times_out(record, node):
     return spans
 
 
+def _cures(record):
+    """While a fault lasts, its incident is not resolved, and the watchdog does not put its node back."""
+    series, stream = _series(record), {stored.event["id"]: stored for stored in distinct(record)}
+    ends = {stored.event["data"]["incident"]: stored for stored in distinct(record, "incident.resolved")}
+    for opened in distinct(record, "incident.opened"):
+        node, rule, cause, incident = (opened.event["data"][key] for key in ("node", "rule", "cause", "incident"))
+        if rule not in _LASTING or cause not in stream:
+            continue
+        changes = series[node, rule]
+        began = max(
+            (each.time for each in changes if each.faulty and each.time <= _true_time(stream[cause])), default=0
+        )
+        cured = min((each.time for each in changes if not each.faulty and each.time > began), default=math.inf)
+        # A deleted node whose agent is out of reach retires, with its incidents.
+        cured = min([cured, *(time for name, time in record.deletions if name == node and time > began)])
+        if incident in ends and ends[incident].time < cured:
+            yield "early", f"{_name(ends[incident])} ends the fault `{rule}`, which was still there"
+        is_overruled = any(name == node and time > began for name, time in record.overrulings)
+        for start, end, ender in _times_out(record, node):
+            # A release that was decided before the incident may be held up on its way.
+            is_known = opened.time < max(start, end - _LONGEST_CALL)
+            if ender == "watchdog" and is_known and end < cured and not is_overruled:
+                yield "early", f"{node} was put back at {end}, with the fault of {_name(opened)}"
+
+
 def _overlaps(job, start, end):
     return start < job.end + _NOTICED and job.start < end + _NOTICED
 
@@ -333,8 +361,12 @@ def _rest(record):
         yield "unsettled", work
 
 
-def _crashes(record):
-    return (("crash", crash) for crash in record.crashes)
+def _processes(record):
+    yield from (("crash", crash) for crash in record.crashes)
+    yield from (("leak", f"{name} logged a secret") for name in sorted(set(record.leaks)))
+    for stored in distinct(record):
+        if any(secret in json.dumps(stored.event) for secret in record.secrets):
+            yield "leak", f"{_name(stored)} has a secret"
 
 
 def _name(stored):

@@ -82,6 +82,8 @@ class Injector:
         """The engine cannot know whether its commit was stored."""
         engine.link.cut_after(f"HPUB $KV.{PREFIX}_engine.".encode())
         yield
+        # A standby commits nothing.
+        self._record.misses += ["lose answer to engine"] * (not engine.link.is_cut)
         engine.link.mend()
 
     async def _long_outage(self, node, _):
@@ -183,21 +185,22 @@ class Injector:
 
     async def _jump(self, daemon, pick):
         daemon.clock.set(JUMP * (1, -1, 24, -24)[pick // 20 % 4])
+        await asyncio.sleep(daemon.clock.LAG)
         yield
         daemon.clock.set(0)
 
-    async def _fail_slack(self, _, pick):
-        if pick % 2:
-            self._stage.slack.fail(500, times=1000)
+    async def _fail_slack(self, _, pick, stalls=False):
+        slack = self._stage.slack
+        before = len(slack.requests)
+        if stalls:
+            slack.stall()
+        elif pick % 2:
+            slack.fail(500, times=1000)
         else:
-            self._stage.slack.rate_limit(times=1000)
+            slack.rate_limit(times=1000)
         yield
-        self._stage.slack.recover()
-
-    async def _stall_slack(self, *_):
-        self._stage.slack.stall()
-        yield
-        self._stage.slack.recover()
+        self._record.misses += ["stall slack" if stalls else "fail slack"] * (len(slack.requests) == before)
+        slack.recover()
 
     @asynccontextmanager
     async def _destroying(self, what=None, node=None):
@@ -246,7 +249,7 @@ KINDS = {
     "cut scheduler": ("scheduler", Injector._cut),
     "stall scheduler": ("scheduler", Injector._stall),
     "fail slack": ("slack", Injector._fail_slack),
-    "stall slack": ("slack", Injector._stall_slack),
+    "stall slack": ("slack", partial(Injector._fail_slack, stalls=True)),
     "damage bus of machine": ("process", Injector._damage_bus),
     "replace machine": ("process", Injector._replace),
     "replace node": ("process", partial(Injector._replace, renamed=True)),

@@ -65,6 +65,16 @@ class Plan:
     def mends(self):
         return "worn" in self.series
 
+    @property
+    def grows(self):
+        """Where machines are replaced, one more node also joins in each round."""
+        return "replace node" in self.kinds
+
+    @property
+    def node_labels(self):
+        """The first release refuses the setting."""
+        return ["pool"] if self.scheduler == "kubernetes" and not self.upgrades else []
+
     def random(self, *purpose):
         return random.Random(repr((self.seed, *purpose)))
 

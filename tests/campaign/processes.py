@@ -88,6 +88,8 @@ class Process:
             async for line in process.stdout:
                 log.write(line)
                 self._record.terms += b'"leading"' in line
+                if any(secret.encode() in line for secret in self._record.secrets):
+                    self._record.leaks.append(self.name)
                 if b"Traceback" in line:
                     self._record.crashes.append(f"{self.name} logged a traceback")
         status = await process.wait()
@@ -107,6 +109,9 @@ class Daemon(Process):
 
 class Clock:
     """The wall clock of the processes that run with `env`, by libfaketime. The machine's own is never touched."""
+
+    LAG = 2
+    """A process sees a change within so many seconds: the library's cache counts whole ones."""
 
     def __init__(self, folder):
         self._file = folder / "clock"

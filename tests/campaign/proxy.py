@@ -27,6 +27,10 @@ class Link:
         """The next request with these words reaches the server, but its answer is lost, and then the link is cut."""
         self._last_words = words
 
+    @property
+    def is_cut(self):
+        return self._refusing
+
     def stall(self):
         """What is sent meanwhile arrives late, even if the sender has given up by then."""
         self._flowing.clear()

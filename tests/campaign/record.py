@@ -85,6 +85,8 @@ class Record:
     changes: list[Change] = field(default_factory=list)
     failures: list[tuple[str, str, float]] = field(default_factory=list)
     """Kind, target and time."""
+    misses: list[str] = field(default_factory=list)
+    """The kinds of those `failures` that waited for a request to spoil, and met none."""
     losses: list[Loss] = field(default_factory=list)
     admin_writes: set[str] = field(default_factory=set)
     """The resource versions that the administrator's own writes made."""
@@ -101,6 +103,10 @@ class Record:
     slack: list[str] = field(default_factory=list)
     terms: int = 0
     crashes: list[str] = field(default_factory=list)
+    secrets: list[str] = field(default_factory=list)
+    """What the daemons were given, and must keep to themselves."""
+    leaks: list[str] = field(default_factory=list)
+    """The processes that logged one."""
     rest: Rest | None = None
 
     def snapshot(self):

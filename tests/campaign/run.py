@@ -3,7 +3,6 @@
 import asyncio
 import time
 from contextlib import AsyncExitStack, suppress
-from functools import partial
 
 from campaign.checker import check
 from campaign.failures import Injector
@@ -18,7 +17,6 @@ from support.parts import eventually
 # Most faults are brief. The others last, so that no later event makes up for one that was missed.
 _FAULTY_FOR = (1, 1, 4, 4, 4, 8, 8, 60)
 _HEALTHY_FOR = (1, 20, 30, 45)
-
 
 _NEEDS = (*[STEPS[0]] * 4, *[STEPS[1]] * 2, STEPS[2], "a person")
 _TECHNICIAN_AFTER = 100
@@ -43,10 +41,14 @@ class Campaign:
             stack.push_async_callback(self._witness.bus.close)
             await stage.start(self._release_env)
             async with asyncio.TaskGroup() as group:
-                lives = (partial(node.live, stage.scheduler) for node in stage.nodes)
-                works = (stage.bus.follow, stage.scheduler.watch, *lives, *onlookers)
-                tasks = [group.create_task(work()) for work in works]
-                violations = await self._play()
+                tasks = [group.create_task(work()) for work in (stage.bus.follow, stage.scheduler.watch, *onlookers)]
+
+                def bring_to_life(node):
+                    tasks.append(group.create_task(node.live(stage.scheduler)))
+
+                for node in stage.nodes:
+                    bring_to_life(node)
+                violations = await self._play(bring_to_life)
                 while not all(task.done() for task in tasks):
                     # The NATS client can swallow a cancellation.
                     for task in tasks:
@@ -54,20 +56,20 @@ class Campaign:
                     await asyncio.wait(tasks, timeout=1)
             return violations
 
-    async def _play(self):
+    async def _play(self, bring_to_life):
         def all_started():
             return sum(each.event["type"] == "agent.started" for each in self.record.stream) >= self.plan.nodes
 
         await eventually(all_started, self.plan.patience)
         for number in range(self.plan.rounds):
-            await self._round(number)
+            await self._round(number, bring_to_life)
             if violations := await self._settle():
                 return violations
         for node in self.stage.nodes:
             node.repair()
         return await self._settle()
 
-    async def _round(self, number):
+    async def _round(self, number, bring_to_life):
         end = time.monotonic() + self.plan.seconds
 
         async def waited(seconds):
@@ -108,17 +110,27 @@ class Campaign:
             await asyncio.sleep(step.at)
             await self._injector.inject(step)
 
+        async def grow():
+            await asyncio.sleep(self.plan.random(number, "grow").uniform(0, self.plan.seconds / 2))
+            bring_to_life(node := await self.stage.grow())
+            trouble(node)
+
+        def trouble(node):
+            group.create_task(administer(node, self.plan.random(number, node.name, "admin")))
+            group.create_task(log_xids(node, self.plan.random(number, node.name, "xid")))
+            for series in node.faulty:
+                fault = wear_out if series == "worn" else break_gpu
+                group.create_task(fault(node, self.plan.random(number, node.name, series), series))
+
         async with asyncio.TaskGroup() as group:
             for step in self.plan.steps(number):
                 group.create_task(fail(step))
             if self.plan.upgrades and number == 0:
                 group.create_task(upgrade())
+            if self.plan.grows:
+                group.create_task(grow())
             for node in self.stage.nodes:
-                group.create_task(administer(node, self.plan.random(number, node.name, "admin")))
-                group.create_task(log_xids(node, self.plan.random(number, node.name, "xid")))
-                for series in node.faulty:
-                    fault = wear_out if series == "worn" else break_gpu
-                    group.create_task(fault(node, self.plan.random(number, node.name, series), series))
+                trouble(node)
 
     async def _settle(self):
         """Two clean looks in a row, so that a state that is only passed through does not count."""

@@ -26,6 +26,7 @@ class Kubernetes:
             base_url=kube.url, headers=kube.http.headers, verify=trust, trust_env=False, timeout=None
         )
         self._numbers = count()
+        record.secrets.append(kube.token)
 
     async def settings(self):
         server = f"https://127.0.0.1:{await self.link.to(self._kube.port)}"
@@ -41,7 +42,7 @@ class Kubernetes:
         gpus = {"nvidia.com/gpu": str(len(node.nvml.gpus))}
         status = {"capacity": gpus, "allocatable": gpus, "conditions": [{"type": "Ready", "status": "True"}]}
         # The server records who set a field only on an object that had one from the start, as a kubelet's has.
-        metadata = {"name": node.name, "labels": {"kubernetes.io/os": "linux"}}
+        metadata = {"name": node.name, "labels": {"kubernetes.io/os": "linux", "pool": f"of-{node.name}"}}
         (await self._http.post(NODES, json={"metadata": metadata, "status": status})).raise_for_status()
 
     async def remove(self, node):

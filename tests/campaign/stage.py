@@ -22,6 +22,8 @@ _STORAGE = "  - {name: storage-failed, event: storage.failed, actions: [notify],
 class Stage:
     def __init__(self, folder, plan, record, cluster, slack, libraries):
         self.plan, self.record, self.slack, self._folder = plan, record, slack, folder
+        self._libraries, self._engine = libraries, None
+        record.secrets.append(slack.webhook_url.rpartition("/")[2])
         kind = schedulers.Kubernetes if isinstance(cluster, Cluster) else schedulers.Slurm
         self.scheduler = kind(cluster, folder, record)
         names = [f"n{number + 1}" for number in range(plan.nodes)]
@@ -35,21 +37,34 @@ class Stage:
 
     async def start(self, release_env=None):
         """With a `release_env`, the daemons run that release's code until they are upgraded."""
-        engine = await self._engine_settings()
+        self._engine = await self._engine_settings()
         for daemon in self.engines:
-            daemon.configure(bus=await self.bus.section(daemon.link), engine=engine)
+            daemon.configure(bus=await self.bus.section(daemon.link), engine=self._engine)
         for number, node in enumerate(self.nodes):
-            agent = node.nvml.agent_config | {"interval": "250ms", "heartbeat": "1s"}
-            if self.plan.mends:
-                agent["remedies"] = {"reset_gpu": {}, "reboot": {"argv": ["sh", "-c", f"echo reboot >> {node.asked}"]}}
-            node.configure(bus=await self.bus.section(node.link, number), engine=engine, agent=agent)
-            await self.join(node)
+            await self._install(node, number)
         await self.bus.start()
         for daemon in self.daemons:
             daemon.code = release_env or {}
             await daemon.start()
         for node in self.nodes:
             await node.looked()
+
+    async def grow(self):
+        """Returns a node that neither the scheduler nor the bus has seen before, once its agent is watching."""
+        name = f"n{len(self.nodes) + 1}"
+        self.daemons.append(node := Node(name, self._home(name), self.record, self.plan, self._libraries))
+        await self._install(node, len(self.nodes))
+        await node.start()
+        await node.looked()
+        self.nodes.append(node)
+        return node
+
+    async def _install(self, node, number):
+        agent = node.nvml.agent_config | {"interval": "250ms", "heartbeat": "1s"}
+        if self.plan.mends:
+            agent["remedies"] = {"reset_gpu": {}, "reboot": {"argv": ["sh", "-c", f"echo reboot >> {node.asked}"]}}
+        node.configure(bus=await self.bus.section(node.link, number), engine=self._engine, agent=agent)
+        await self.join(node)
 
     async def join(self, node):
         """Under the node's present name."""
@@ -81,6 +96,8 @@ class Stage:
             "reconcile_interval": "2s",
             "silent_after": "5s",
         }
+        if self.plan.node_labels:
+            settings["scheduler"]["node_labels"] = self.plan.node_labels
         if self.plan.mends:
             cycle = f'echo {STEPS[2]} >> "{self._folder}/asked-of-$GPU_WATCHDOG_NODE"'
             limits = {"drain_timeout": "60s", "reboot_timeout": "60s", "max_per_day": 100, "stop_after": 100}

@@ -122,6 +122,25 @@ def leave_unmended(record):
     record.rest.incidents.add(("n1", "worn"))
 
 
+def resolve_and_reopen(record):
+    """At rest all is as it should be."""
+    record.stream += [
+        stored("resolved lost", "incident.resolved", 11, incident="of lost", rule="lost", cause="lost"),
+        stored("restated", "agent.restated", 12),
+        *handled("restated", "lost", 12),
+    ]
+    record.slack.append("Critical: lost")
+
+
+def release_for_a_while(record, at):
+    record.flips += [Flip("n1", False, "4", START + at), Flip("n1", True, "5", START + at + 1)]
+
+
+def leak(record):
+    record.secrets.append("hooksecret")
+    record.stream.append(stored("failed", "action.failed", 11, error="POST /hooksecret: 500"))
+
+
 PLANTED = {
     "an Xid has no event": ("lost", lambda record: drop(record, "x0")),
     "a recovery has no event": ("lost", lambda record: drop(record, "cool")),
@@ -157,6 +176,10 @@ PLANTED = {
     "the scheduler has a node out unseen": ("unsettled", lambda record: record.rest.out.add("n3")),
     "work is left over": ("unsettled", lambda record: record.rest.unfinished.append("1 notices wait")),
     "the state cannot be read": ("unsettled", lambda record: setattr(record, "rest", None)),
+    "a lasting fault is called resolved for a while": ("early", resolve_and_reopen),
+    "a faulty node is put back for a while": ("early", lambda record: release_for_a_while(record, 60)),
+    "an event has a secret": ("leak", leak),
+    "a log has a secret": ("leak", lambda record: record.leaks.append("engine-0")),
     "a process ends by itself": ("crash", lambda record: record.crashes.append("engine-0 ended by itself")),
 }
 
@@ -191,6 +214,17 @@ def test_a_drain_and_a_ladder_that_ends_with_a_person_pass(record):
 
 def test_an_overridden_node_may_stay_in_service(record):
     override(record)
+    assert check(record) == []
+
+
+def test_a_release_may_cross_a_new_fault(record):
+    release_for_a_while(record, 11)
+    assert check(record) == []
+
+
+def test_a_deleted_node_may_retire_with_its_fault(record):
+    resolve_and_reopen(record)
+    record.deletions.append(("n1", START + 10))
     assert check(record) == []
 
 

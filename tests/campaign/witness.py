@@ -45,6 +45,9 @@ class Witness:
         unfinished += [f"{len(queue)} {name} wait" for name, queue in queues.items() if queue]
         unfinished += [f"{name} is unknown" for name in names - state.nodes.keys()]
         unfinished += [f"{name} has left, and is not retired" for name in state.nodes.keys() - names - {FLEET}]
+        if self._stage.plan.node_labels:
+            pools = {name: state.nodes[name].labels.get("pool") for name in names & state.nodes.keys()}
+            unfinished += [f"{name} has the label pool={pool}" for name, pool in pools.items() if pool != f"of-{name}"]
         await asyncio.sleep(1)
         if not await self.catch_up(10):
             unfinished.append("the stream cannot be read to its end")
