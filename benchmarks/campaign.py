@@ -19,7 +19,7 @@ from pathlib import Path
 # First, or `campaign` would be this file.
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from campaign.checker import distinct, holders, repeated_messages, unreported
+from campaign.checker import distinct, holders, repeated_messages, unreported, untested
 from campaign.plan import ON_NATS, SITES, Plan
 from campaign.run import Campaign
 from gpu_watchdog.bus.port import DUPLICATE_WINDOW
@@ -89,7 +89,9 @@ def play(folder, plan, soak):
     if soak:
         report_usage(samples)
     print(f"violations: {len(violations)}", *(f"  {each.kind}: {each.detail}" for each in violations), sep="\n")
-    return violations
+    if missing := untested(campaign.record, plan.mends):
+        print(f"inconclusive: there was no {' and no '.join(missing)} to check; try more rounds or another seed")
+    return violations or missing
 
 
 def report(campaign, seconds):

@@ -42,6 +42,13 @@ def check(record):
     return [Violation(*found) for each in checks for found in each(record)]
 
 
+def untested(record, mends):
+    """What the watchdog never did in this run, so that the checks of it could not fail."""
+    done = {"cordon": any(flip.unschedulable and actor == "watchdog" for flip, actor, *_ in holders(record))}
+    done["remedy"] = record.acts or not mends
+    return [name for name, was_done in done.items() if not was_done]
+
+
 def distinct(record, *types):
     """The first copy of each event. The stream may hold a second, if it was resent after the duplicate window."""
     first = {}

@@ -95,6 +95,8 @@ class Injector:
         node.link.mend()
 
     async def _fill_disk(self, node, _):
+        # The limit kills a process that has only just started: Python has yet to ignore SIGXFSZ.
+        await node.looked()
         node.limit_files(0)
         node.xid()
         yield
@@ -103,6 +105,7 @@ class Injector:
         await node.looked()
 
     async def _kill_on_full_disk(self, node, _):
+        await node.looked()
         async with self._destroying("agent", node.name), self._destroying(*["bus"] * self._stage.plan.embedded):
             node.limit_files(0)
             node.xid()

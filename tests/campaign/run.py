@@ -141,7 +141,10 @@ class Campaign:
             # In a thread, since this loop carries every link.
             violations = await asyncio.to_thread(check, self.record.snapshot())
             clean = 0 if violations else clean + 1
-            if violations and (time.monotonic() > began + self.plan.patience or self.record.crashes):
+            if any(each.kind == "crash" for each in violations):
+                # The fleet gets no time to settle, so what it has left undone says nothing.
+                violations = [each for each in violations if not each.may_pass]
+            if violations and time.monotonic() > began + self.plan.patience:
                 break
             if violations and not any(each.may_pass for each in violations):
                 break

@@ -2,6 +2,7 @@
 
 import pytest
 
+from campaign.checker import untested
 from campaign.failures import KINDS
 from campaign.plan import ON_NATS, SITES, Plan
 from campaign.run import Campaign
@@ -26,7 +27,7 @@ def play(request, tmp_path, slack, nvml_libraries, cuda_library, release_env):
         campaign = Campaign(tmp_path, plan, cluster, slack, (nvml_libraries, cuda_library), release_env)
         assert await campaign.run() == []
         assert {kind for kind, *_ in campaign.record.failures} >= set(plan.kinds)
-        assert any(flip.version not in campaign.record.admin_writes for flip in campaign.record.flips)
+        assert untested(campaign.record, plan.mends) == []
         return campaign.record
 
     return play
@@ -55,4 +56,4 @@ async def test_they_hold_through_an_upgrade(play):
 @pytest.mark.timeout(900)
 async def test_they_hold_while_slurms_nodes_are_mended(play):
     record = await play("slurm-remedies", 15, kinds=("kill engine", "kill agent", "stall scheduler"))
-    assert record.acts and any(job.end for job in record.jobs)
+    assert any(job.end for job in record.jobs)

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from campaign.checker import check
+from campaign.checker import check, untested
 from campaign.record import JUMP, Act, Change, Flip, Job, Loss, Record, Rest, Stored
 
 START = 1_800_000_000
@@ -226,6 +226,12 @@ def test_a_deleted_node_may_retire_with_its_fault(record):
     resolve_and_reopen(record)
     record.deletions.append(("n1", START + 10))
     assert check(record) == []
+
+
+def test_a_run_with_no_cordon_or_no_remedy_does_not_vouch_for_them(record):
+    assert (untested(record, mends=False), untested(record, mends=True)) == ([], ["remedy"])
+    record.admin_writes.add("2")
+    assert untested(record, mends=False) == ["cordon"]
 
 
 def test_a_wrong_clock_is_no_disorder(record):
