@@ -256,8 +256,18 @@ def _cordons(record):
             faults = [each for each in record.changes if each.node == flip.node and each.series != "xid"]
             # A cordon that went with its Node, or crossed the administrator's write, is made again.
             again = sum(node == flip.node for node, _ in (*record.deletions, *record.races))
+            again += _lapsed_overrides(record, flip)
             if cordons[flip.node] > again + sum(each.faulty and each.time < flip.time for each in faults):
                 yield "repeated", f"more cordons than faults at {flip}"
+
+
+def _lapsed_overrides(record, flip):
+    """An override is lost with the engine's state, and gives way to a reboot or a reset."""
+    has_acted = any(act.node == flip.node and act.time < flip.time for act in record.acts)
+    return sum(
+        ender == "admin" and end < flip.time and (has_acted or _forgotten(record, None, ["bus"], start, flip.time))
+        for start, end, ender in _times_out(record, flip.node)
+    )
 
 
 def _times_out(record, node):

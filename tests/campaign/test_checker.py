@@ -217,6 +217,18 @@ def test_an_overridden_node_may_stay_in_service(record):
     assert check(record) == []
 
 
+@pytest.mark.parametrize("is_wiped", [True, False])
+def test_an_override_holds_until_the_engines_state_is_lost(record, is_wiped):
+    record.changes = [each for each in record.changes if each.series != "hot"]
+    record.stream = [each for each in record.stream if each.event["id"].split()[-1] not in ("hot", "cool")]
+    record.flips[1].time = START + 8
+    override(record)
+    record.losses += [Loss("bus", START + 12, START + 13)] * is_wiped
+    record.flips.append(Flip("n1", True, "5", START + 14))
+    record.rest.out.add("n1")
+    assert kinds(record) == (set() if is_wiped else {"repeated"})
+
+
 def test_a_release_may_cross_a_new_fault(record):
     release_for_a_while(record, 11)
     assert check(record) == []
