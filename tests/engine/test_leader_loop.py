@@ -99,20 +99,46 @@ async def test_each_decision_is_published_and_logged_once(bus):
     assert (await bus.info()).last == 1 + len(logs)
 
 
-async def test_a_decision_is_logged_though_the_bus_has_no_room_for_it(bus, monkeypatch):
-    refused = asyncio.Event()
+async def test_a_bus_with_no_room_for_decisions_ends_no_term_and_gets_each_once_it_has(bus, monkeypatch):
+    room, offered, append = 1, [], bus.append
 
-    async def refuse(*_):
-        refused.set()
-        raise port.BusError("maximum messages exceeded")
+    async def append_if_there_is_room(subject, payload, message_id):
+        nonlocal room
+        offered.append(subject.split(".", 2)[2])
+        if not room:
+            raise port.BusError("maximum messages exceeded")
+        room -= 1
+        await append(subject, payload, message_id)
 
     await publish(bus, event("device.lost"))
-    monkeypatch.setattr(bus, "append", refuse)
+    monkeypatch.setattr(bus, "append", append_if_there_is_room)
+    with capture_logs() as logs:
+        async with leading(bus) as loop:
+            state = (await loop.channel.world()).state
+            await eventually(lambda: offered.count("node.cordoned") > 1)
+            assert [each.type for each in state.unpublished.values()] == ["node.cordoned"]
+            logged, room = [line["event"] for line in logs], 1
+            await eventually(lambda: not state.unpublished)
+    assert (
+        logged == [line["event"] for line in logs] == ["incident.opened", "node.cordoned", leader_loop.CANNOT_PUBLISH]
+    )
+    assert (offered.count("incident.opened"), (await bus.info()).last) == (1, 3)
+
+
+async def test_a_decision_is_logged_though_its_term_ends_before_it_is_published(bus, monkeypatch):
+    offered = asyncio.Event()
+
+    async def hang(*_):
+        offered.set()
+        await asyncio.sleep(NEVER)
+
+    await publish(bus, event("device.lost"))
+    monkeypatch.setattr(bus, "append", hang)
     with capture_logs() as logs:
         for _ in range(2):
-            refused.clear()
+            offered.clear()
             async with leading(bus):
-                await refused.wait()
+                await offered.wait()
     assert [line["event"] for line in logs] == ["incident.opened", "node.cordoned"]
 
 

@@ -1,7 +1,7 @@
 """One term as leader: read, decide, store, and only then let the workers act.
 
-Any trouble with the bus ends the term, and the next starts from what is stored. So a crash, a lost connection and a
-lost lease all take one path.
+A failure to read or store ends the term, and the next starts from what is stored. So a crash, a lost connection and a
+lost lease all take one path. A failure to publish a decision does not: a full stream must not stop the workers.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from gpu_watchdog.model.events.catalog import describe
 from gpu_watchdog.model.events.decisions import NodeFlooding
 from gpu_watchdog.model.subjects import FLEET
 from gpu_watchdog.model.text import one_line
+from gpu_watchdog.retry import Retry
 from gpu_watchdog.store.history import event_in
 from gpu_watchdog.store.state_store import StateStore
 
@@ -37,6 +38,7 @@ ROUND_SECONDS = 0.25
 """After this long, or a tenth of the lease, a round stores what it has done and leaves the rest for the next."""
 CATCH_UP_SECONDS = 1.0
 """While a backlog is read, the state is stored this often, or every tenth of the lease."""
+CANNOT_PUBLISH = "cannot publish decisions; they are kept, and still carried out"
 
 
 class LeaderLoop:
@@ -60,7 +62,8 @@ class LeaderLoop:
         self._behind_at: float | None = None
         self._decisions: list[Event] = []
         self._unlogged: dict[str, Event] = {}
-        """Stored by this term and not yet published. They are logged if it ends, since the bus may never take them."""
+        """Stored by this term and not yet published. The bus may never take them, so a failure logs them too."""
+        self._logged_early: set[str] = set()
         self._cpu = CpuClock()
         self._rate_limit = RateLimit()
         self._quota = Quota(bus, lambda: store.head.position)
@@ -87,8 +90,7 @@ class LeaderLoop:
         finally:
             if self._expiry:
                 self._expiry.cancel()
-            for event in self._unlogged.values():
-                _log_decision(event)
+            self._log_unpublished()
 
     async def _decide(self, on_nodes: Callable[[Iterable[str]], None], progress: Callable[[], None]) -> None:
         state, lease = self._core.world.state, self._store.head.lease
@@ -226,19 +228,43 @@ class LeaderLoop:
                 self._inbox.wake.set()
 
     async def _publish(self) -> None:
+        retry = Retry(CANNOT_PUBLISH, longest=5)
         while True:
             unpublished = (await self.channel.world()).state.unpublished
             if not (events := list(islice(unpublished.values(), 200))):
                 await self.channel.change()
                 continue
-            for event in events:
-                try:
-                    await publish(self._bus, event)
-                except TooLargeError:
-                    log.warning("a decision is too large to publish", type=event.type, node=event.node)
-                self._unlogged.pop(event.id, None)
-                _log_decision(event)
-            await self.channel.report(Published([event.id for event in events]))
+            published, problem = [], None
+            try:
+                for event in events:
+                    await self._publish_one(event)
+                    published.append(event.id)
+            except BusError as error:
+                problem = error
+            if published:
+                await self.channel.report(Published(published))
+            if problem:
+                self._log_unpublished()
+                await retry.failed(problem)
+            else:
+                retry.succeeded()
+
+    async def _publish_one(self, event: Event) -> None:
+        try:
+            await publish(self._bus, event)
+        except TooLargeError:
+            log.warning("a decision is too large to publish", type=event.type, node=event.node)
+        self._unlogged.pop(event.id, None)
+        if event.id in self._logged_early:
+            self._logged_early.remove(event.id)
+        else:
+            _log_decision(event)
+
+    def _log_unpublished(self) -> None:
+        for event in self._unlogged.values():
+            _log_decision(event)
+        self._logged_early.update(self._unlogged)
+        self._unlogged.clear()
 
 
 def _log_decision(event: Event) -> None:
