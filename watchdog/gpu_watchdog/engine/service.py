@@ -35,6 +35,8 @@ from gpu_watchdog.rules.loading import rules_in_force
 
 # The state is many objects with no cycles. At Python's default, a growing one is searched for them again and again.
 _OBJECTS_PER_COLLECTION = 20_000
+STEADY_AFTER = 2.0
+"""A term that ends within so many seconds counts as a failed attempt, so the pause before the next one grows."""
 
 
 class Engine:
@@ -135,7 +137,6 @@ class Engine:
         core.world.budget.awaits_roster = not core.world.pretends
         self._commands.fail_interrupted(state)
         log.info("leading", nodes=len(state.nodes), incidents=len(state.incidents), backlog=info.last - position)
-        self._retry.succeeded()
 
         self.loop = loop = LeaderLoop(bus, store, core, self._inbox, clock)
         channel, requests = loop.channel, NodeRequests(bus)
@@ -157,4 +158,8 @@ class Engine:
             if scheduling:
                 scheduling.sync_nodes(core.world, nodes)
 
-        await loop.run(started, workers, on_nodes, self._progress)
+        try:
+            await loop.run(started, workers, on_nodes, self._progress)
+        finally:
+            if time.monotonic() - started >= STEADY_AFTER:
+                self._retry.succeeded()

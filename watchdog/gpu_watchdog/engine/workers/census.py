@@ -46,8 +46,10 @@ async def take_census(bus: Bus, channel: WorkerChannel, settings: EngineSettings
     async with asyncio.TaskGroup() as group:
         group.create_task(_survey(bus, channel, settings, scheduler))
         group.create_task(_compare(bus, channel, settings.reconcile_interval))
+        # Not `wait_for`, which on Python 3.11 can swallow the cancellation that ends the term.
         with suppress(TimeoutError):
-            await asyncio.wait_for(channel.may_read.wait(), LONGEST_WAIT)
+            async with asyncio.timeout(LONGEST_WAIT):
+                await channel.may_read.wait()
         channel.may_read.set()
         # The scheduler's list counts only once the backlog has been read.
         await channel.world()
