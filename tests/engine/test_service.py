@@ -8,7 +8,18 @@ from gpu_watchdog.bus.port import DeniedError
 from gpu_watchdog.bus.sqlite import SqliteBus
 from gpu_watchdog.config.settings import Settings
 from gpu_watchdog.engine import service
+from gpu_watchdog.model.state import Match
 from support.parts import eventually
+
+
+async def run_until(engine, bus, check):
+    task = asyncio.create_task(engine.run())
+    try:
+        await eventually(check)
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        await bus.close()
 
 
 @pytest.mark.parametrize(("steady_after", "pauses"), [(3600, [0.25, 0.5, 1, 2, 2]), (0, [0.25] * 5)])
@@ -24,11 +35,15 @@ async def test_the_pause_between_terms_grows_until_one_lasts(tmp_path, monkeypat
     monkeypatch.setattr(service, "STEADY_AFTER", steady_after)
     monkeypatch.setattr("random.uniform", max)
     monkeypatch.setattr(engine._retry, "delay", lambda: asked.append(delay()) or 0)
-    task = asyncio.create_task(engine.run())
-    try:
-        await eventually(lambda: len(asked) >= 5)
-    finally:
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-        await bus.close()
+    await run_until(engine, bus, lambda: len(asked) >= 5)
     assert asked[:5] == pauses
+
+
+async def test_models_are_built_before_the_first_event(tmp_path):
+    class Unused(Match):
+        pass
+
+    assert not Unused.__pydantic_complete__
+    engine = service.Engine(Settings(), bus := SqliteBus(tmp_path, 3600))
+    await run_until(engine, bus, lambda: engine.has_bus)
+    assert Unused.__pydantic_complete__

@@ -29,6 +29,7 @@ from gpu_watchdog.engine.workers.owners import find_owners
 from gpu_watchdog.engine.workers.scheduler import SchedulerWorker
 from gpu_watchdog.logs import log
 from gpu_watchdog.model.actions import Receiver
+from gpu_watchdog.model.base import Model
 from gpu_watchdog.model.events.catalog import CATALOG
 from gpu_watchdog.retry import Retry
 from gpu_watchdog.rules.loading import rules_in_force
@@ -88,6 +89,7 @@ class Engine:
 
     async def run(self) -> None:
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        _build_models(Model)
         async with asyncio.TaskGroup() as group:
             group.create_task(self._lead_or_stand_by())
             if self.authenticator:
@@ -163,3 +165,10 @@ class Engine:
         finally:
             if time.monotonic() - started >= STEADY_AFTER:
                 self._retry.succeeded()
+
+
+def _build_models(base: type[Model]) -> None:
+    """Each is otherwise built on first use, which would delay the first cordon."""
+    for model in base.__subclasses__():
+        model.model_rebuild(raise_errors=False)
+        _build_models(model)
