@@ -209,6 +209,25 @@ def test_cooldown_holds_back_repeats_but_not_news_that_lasts(make_rig):
     assert [news.status for news in rig.deliver()] == ["opened"]
 
 
+def test_a_shared_cooldown_starts_with_a_message_and_not_with_a_node_that_no_receiver_wants(make_rig):
+    rules = "- {name: lost, event: device.lost, per: fleet, actions: notify, cooldown: 1h}"
+    rig = make_rig(rules, receivers={"ops": HOOK | {"labels": {"pool": "prod"}}})
+    test, prod = {"labels": {"pool": "test"}}, {"labels": {"pool": "prod"}}
+    rig.send("device.lost", "n1", **test)
+    rig.send("device.recovered", "n1", **test)
+    rig.send("device.lost", "n1", **test)
+    rig.wait(1800)
+    rig.send("device.lost", "n2", **prod)
+    assert [news.status for news in rig.deliver()] == ["opened"]
+    rig.send("device.recovered", "n1", **test)
+    rig.send("device.recovered", "n2", **prod)
+    rig.send("device.lost", "n2", **prod)
+    rig.wait(3599)
+    assert [news.status for news in rig.deliver()] == ["resolved"]
+    rig.wait(1)
+    assert [news.status for news in rig.deliver()] == ["opened"]
+
+
 def test_an_event_that_nothing_clears_gives_one_message_and_no_open_incident(make_rig):
     rig = make_rig("- {name: r, event: ecc.errors, actions: notify}")
     rig.send("ecc.errors")

@@ -349,19 +349,19 @@ def announce(world: World, group: str, *nodes: str) -> None:
     """
     if (incident := world.state.incidents.get(group)) is None:
         return
-    policy = incident.first.policy
-    if incident.told is not None:
-        if more := notices.notify_opened(world, incident, nodes):
-            world.state.incidents.edit(group).told = [*incident.told, *more]
-        return
-    if all(world.state.is_silenced(name, policy.rule) for name in world.members[group]):
-        return
-    if (cooling := world.state.memos.get(f"cooldown {group}")) and (cooling.expires or 0) > world.now:
-        world.timers.set("incident", group, cooling.expires)
-        return
-    if policy.cooldown:
+    policy, told = incident.first.policy, incident.told
+    if told is None:
+        if all(world.state.is_silenced(name, policy.rule) for name in world.members[group]):
+            return
+        if (cooling := world.state.memos.get(f"cooldown {group}")) and (cooling.expires or 0) > world.now:
+            world.timers.set("incident", group, cooling.expires)
+            return
+    more = notices.notify_opened(world, incident, _nodes_in(world, group, incident) if told is None else nodes)
+    if more or told is None:
+        world.state.incidents.edit(group).told = [*(told or ()), *more]
+    # An incident that nobody hears of must not delay the next.
+    if more and not told and policy.cooldown:
         world.remember(f"cooldown {group}", seconds=policy.cooldown)
-    world.state.incidents.edit(group).told = notices.notify_opened(world, incident, _nodes_in(world, group, incident))
 
 
 def _nodes_in(world: World, group: str, incident: Incident) -> set[str]:
