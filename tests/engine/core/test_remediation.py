@@ -11,7 +11,7 @@ from gpu_watchdog.engine.core.step import Core
 from gpu_watchdog.model.allocations import FORMAT, Allocation
 from gpu_watchdog.model.snapshot import Owner
 from support.core import HOOK
-from support.events import event, pci
+from support.events import pci
 from support.mending import STEPS
 from support.people import BOT, People, double_bit_error, fall_off_the_bus, overheat, xid
 
@@ -51,20 +51,6 @@ def test_a_memory_error_ends_in_one_reset_of_that_gpu_and_the_nodes_return(mendi
     assert (rig.story(), rig.cordoned) == (["started reset_gpu", "completed reset_gpu"], set())
     assert [(each.tried, each.cured_by) for each in rig.state.unrecorded.values()] == [(["reset_gpu"], "reset_gpu")]
     assert rig.state.nodes["n1"].ladder is None
-
-
-def test_a_new_card_with_the_old_ones_fault_is_reset_under_its_own_uuid(mending):
-    rig = mending("- {name: worn, event: repair.pending, actions: [cordon], remedy: reset_gpu, until: {for: 1m}}")
-    fault = {"kind": "row_remap", "condition": "repair"}
-    rig.send("repair.pending", **fault)
-    rig.send("repair.completed", **fault)
-    again = event("repair.pending", at=rig.now, **fault)
-    again.data["gpu"]["uuid"] = "GPU-new"
-    rig.step(
-        again.model_copy(update={"agentid": "agent-n1", "bootid": "boot-1", "agentseq": next(rig._sequences["n1"])})
-    )
-    rig.reach("reset_gpu")
-    assert rig.asked()["reset_gpu"][1].gpus == ["GPU-new"]
 
 
 @pytest.mark.parametrize("scheduler", [{"kind": "kubernetes"}, SLURM, None])

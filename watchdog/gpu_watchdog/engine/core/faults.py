@@ -17,6 +17,7 @@ from gpu_watchdog.model.faults import (
     kind_of,
     record_of,
 )
+from gpu_watchdog.model.snapshot import Gpu
 from gpu_watchdog.model.state import Match, State
 from gpu_watchdog.model.subjects import FLEET
 
@@ -115,6 +116,16 @@ def add(world: World, match: Match, event: Event, message: str) -> bool:
         fault.symptoms.remove(max(spare, key=lambda symptom: symptom.depth))
     _follow_wave(world, fault)
     return False
+
+
+def follow_card(world: World, match: Match, event: Event, message: str) -> None:
+    """The match's fault has shown on a new card in its slot. A fault names one card for each slot."""
+    if found := find(world, event.node, world.state.incidents[match.group].id):
+        fault, own = found
+        world.state.faults.edit(fault.id)
+        gpu = Gpu.model_validate(event.data["gpu"])
+        for symptom in (each for each in fault.symptoms if each.gpu and each.gpu.pci == gpu.pci):
+            symptom.gpu, symptom.message = gpu, message if symptom is own else symptom.message
 
 
 def _is_relapse(new: Symptom, old: Symptom) -> bool:

@@ -6,7 +6,7 @@ stopped, the engine asks the node to restate. Every agent with that name answers
 
 import zlib
 
-from gpu_watchdog.engine.core import ladders, matches
+from gpu_watchdog.engine.core import ladders, limits, matches
 from gpu_watchdog.engine.core.world import World
 from gpu_watchdog.model.events.base import Event, Levels, sender_of
 from gpu_watchdog.model.events.conditions import is_from_agent, key_of, omitted
@@ -147,6 +147,21 @@ def end_excuses(node: NodeState, event: Event, levels: Levels | None, shared: bo
         cause = node.conditions.get(key) if key in node.excused else None
         if cause and cause.time != time and ((shared and raised) or (event.agentid and event.agentid == cause.agentid)):
             del node.excused[key], node.conditions[key]
+
+
+def on_new_cards(node: NodeState, event: Event, levels: Levels | None) -> list[Event]:
+    """Replaces and returns the open conditions that it shows on another card. No release has covered those.
+
+    An agent that has lost its state cannot say that the card was replaced, so the old condition never clears.
+    """
+    listed = (each for each in (levels and levels.conditions) or () if each.condition in node.conditions)
+    found = []
+    for new in (each for each in (event, *(each.as_event(event) for each in listed)) if is_from_agent(each.type)):
+        if (old := node.conditions.get(key := key_of(new))) and matches.is_on_new_card(old, new):
+            node.conditions[key] = limits.trimmed(new)
+            node.excused.pop(key, None)
+            found.append(new)
+    return found
 
 
 def forget_counts(world: World, name: str) -> None:

@@ -33,6 +33,11 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
 
     message = likely_causes.with_cause(node, event, message)
     match = next((match for match in node.matches if match.key == key and match.group == group), None)
+    origin = origin_of(node, event)
+    # An event that was missed comes after later ones.
+    is_latest = match is None or not _is_earlier(origin, match.origin)
+    if match and is_latest and is_on_new_card(match.event, event):
+        _follow_card(world, match, event, message)
     if match is None:
         if not limits.admits_match(world, event.node, policy):
             return
@@ -56,12 +61,8 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
     match.shown = world.now
     outages.note(world, match, event)
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
-    origin, before = origin_of(node, event), match.origin
-    # An event that was missed comes after later ones.
-    if not (origin and before and (before.agent, before.boot) == (origin.agent, origin.boot)) or (
-        origin.sequence > before.sequence
-    ):
-        match.origin, match.card = origin, (event.data.get("gpu") or {}).get("uuid")
+    if is_latest:
+        match.origin, match.card = origin, card_in(event)
     if policy.takes_node_out:
         node.excused.pop(fault_key(event), None)
     if match.stage != "active" and event.node in world.lags:
@@ -74,6 +75,30 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
         _count(world, match)
     elif match.stage == "counted" or match.due is None:
         enter(world, match, "waiting", policy.wait)
+
+
+def card_in(event: Event) -> str | None:
+    return (event.data.get("gpu") or {}).get("uuid")
+
+
+def is_on_new_card(old: Event, new: Event) -> bool:
+    """Whether they are about different GPUs in one slot."""
+    cards = {card_in(old), card_in(new)}
+    return len(cards) == 2 and all(cards) and old.slot == new.slot
+
+
+def _is_earlier(origin: Origin | None, other: Origin | None) -> bool:
+    if not (origin and other):
+        return False
+    return (origin.agent, origin.boot) == (other.agent, other.boot) and origin.sequence < other.sequence
+
+
+def _follow_card(world: World, match: Match, event: Event, message: str) -> None:
+    """The card that is in the slot now is the one to reset, and to name in messages."""
+    if match.in_incident:
+        faults.follow_card(world, match, event, message)
+        world.unsettled[event.node] = None
+    match.event, match.message, match.card = limits.trimmed(event), message, card_in(event)
 
 
 def _remedy_asked_for(event: Event) -> Remedy | None:

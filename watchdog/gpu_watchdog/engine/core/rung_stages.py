@@ -108,7 +108,7 @@ def _drain(world: World, name: str, ladder: Ladder) -> None:
         waited = format_duration(world.remediation.drain_timeout)
         late = f"the drain to {attempt.in_words()} has not finished in {waited}"
         return ladders.give_up(world, name, ladder, f"{late}; it waits for {ladder.waits_for or asked}")
-    if ahead[0].slots != attempt.slots:
+    if [gpu.uuid for gpu in ahead[0].gpus] != [gpu.uuid for gpu in attempt.gpus]:
         attempt.gpus = ahead[0].gpus
         _plan_drain(world, name, ladder)
     assert node.cordon

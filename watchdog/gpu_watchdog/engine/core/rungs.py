@@ -102,15 +102,21 @@ def is_a_persons(node: NodeState) -> bool:
 
 
 def _gpus(present: list[Match]) -> list[Gpu]:
-    """Those to reset. None, unless each fault is on a card that nvidia-smi can be given."""
-    gpus = [_card_of(match) for match in present]
+    """Those to reset. None, unless each fault is on a card that nvidia-smi can be given, or left with its card."""
+    here = (each for each in present if not _has_left(each))
+    gpus = [_card_of(match) for match in here]
     if not all(gpu.uuid and gpu.vendor == "nvidia" for gpu in gpus):
         return []
     return sorted({gpu.uuid: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci or "")
 
 
+def _has_left(match: Match) -> bool:
+    """Its card is gone, and it waits only for its time to pass."""
+    return bool(matches.card_in(match.event)) and not (match.card or match.condition_open or match.awaits_event)
+
+
 def _card_of(match: Match) -> Gpu:
-    """A match keeps its first event, but the fault may since have shown on another card in that slot."""
+    """It has no UUID once the card has left. The match's event may lack one that a later event gave."""
     gpu = Gpu.model_validate(match.event.data.get("gpu") or {})
     return gpu if gpu.uuid == match.card else gpu.model_copy(update={"uuid": match.card, "serial": None})
 

@@ -193,6 +193,7 @@ class Core:
                 self._catch_up(event, levels.recent, shared)
         if node.excused:
             machines.end_excuses(node, event, levels, shared)
+        moved = machines.on_new_cards(node, event, levels) if node.conditions and not shared else ()
         raised, cleared = conditions.follow(node.conditions, event, shared)
         for cause in cleared:
             node.excused.pop(conditions.key_of(cause), None)
@@ -209,6 +210,8 @@ class Core:
                 world.state.tallies.remove(rule.group_at(name, event.slot))
         if not cleared_by(event.type):
             self.judge.event(event)
+        for cause in moved:
+            self.judge.event(cause)
         if raised:
             self.judge.conditions(name, raised)
             likely_causes.follow(world, name, raised)

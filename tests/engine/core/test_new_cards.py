@@ -1,0 +1,75 @@
+"""A fault that shows on a new card while the old card's incident is still open."""
+
+import pytest
+
+from gpu_watchdog.store.card_records import faulty_gpus
+from support.events import event, pci
+from support.people import People
+
+WORN = """\
+- name: worn
+  event: repair.pending
+  actions: [cordon, notify]
+  message: "card {{ gpu.serial }} is worn"
+  remedy: reset_gpu
+  until: {for: 1m}
+"""
+REMAP = {"kind": "row_remap", "condition": "repair"}
+
+
+def on_card(rig, card, kind="repair.pending", fields=REMAP):
+    """An event about that card, in the first slot of n1."""
+    given = event(kind, at=rig.now, **fields)
+    given.data["gpu"] |= {"uuid": f"GPU-{card}", "serial": card}
+    given.agentid, given.bootid, given.agentseq = "agent-n1", "boot-1", next(rig._sequences["n1"])
+    return given
+
+
+def start_with_new_card(rig, *faults):
+    """As an agent does that has lost its state, and so knows of no old card."""
+    listed = [
+        {"condition": each.condition, "type": each.type, "since": each.time, "data": each.data} for each in faults
+    ]
+    cards = {pci(0): "GPU-new", pci(1): "GPU-n1-1"}
+    rig.send("agent.started", remedies=["reset_gpu", "reboot"], conditions=listed, cards=cards, answering=list(cards))
+
+
+@pytest.mark.parametrize("news", ["after a recovery", "raised again", "listed", "during the drain"])
+def test_a_new_card_with_the_old_ones_fault_is_the_one_that_is_reset_and_named(mending, news):
+    people = People(rig := mending(WORN))
+    rig.step(on_card(rig, "old"))
+    rig.wait(5 if news == "during the drain" else 0)
+    if news == "after a recovery":
+        rig.step(on_card(rig, "old", "repair.completed"))
+    again = on_card(rig, "new")
+    rig.step(again.model_copy(update={"type": "repair.noted"}) if news == "listed" else again)
+    start_with_new_card(rig, again)
+    rig.restart()
+    people.wait(5)
+    rig.reach("reset_gpu")
+    assert rig.asked()["reset_gpu"][1].gpus == ["GPU-new"]
+    (fault,) = rig.state.faults.values()
+    assert [(gpu.uuid, gpu.serial) for gpu in faulty_gpus(fault)] == [("GPU-new", "new")]
+    assert "card new is worn" in people.texts()[-1]
+    assert "card new is worn" in rig.state.nodes["n1"].cordon.reason
+
+
+def test_a_release_for_the_old_cards_fault_does_not_cover_the_new_cards(mending):
+    rig = mending(WORN)
+    rig.step(old := on_card(rig, "old"))
+    rig.send("release.requested", by="operator")
+    rig.step(old.model_copy(update={"id": "again", "agentseq": next(rig._sequences["n1"])}))
+    rig.settle()
+    assert not rig.cordoned
+    rig.step(on_card(rig, "new"))
+    rig.settle()
+    assert rig.cordoned
+
+
+def test_a_fault_of_a_card_that_has_left_does_not_rule_out_the_reset_of_the_new_one(mending):
+    rig = mending(WORN + "- {name: xid, event: xid.logged, actions: [cordon], remedy: reset_gpu, until: {for: 1h}}")
+    rig.step(on_card(rig, "old", "xid.logged", {}))
+    rig.step(worn := on_card(rig, "new"))
+    start_with_new_card(rig, worn)
+    rig.reach("reset_gpu")
+    assert rig.asked()["reset_gpu"][1].gpus == ["GPU-new"]
