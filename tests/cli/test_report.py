@@ -93,6 +93,12 @@ async def test_since_takes_a_duration_or_a_date_and_another_label_can_name_the_r
     assert 'Warning: No node has the label "rw".' in lines(cli, config, "--rack-label", "rw")
 
 
+async def test_a_period_starts_exactly_at_the_date_given(bus, cli, config):
+    await bus.prepare()
+    date = time.strftime("%Y-%m-%d", time.gmtime(time.time() - 3 * DAY))
+    assert cli.json("report", "--since", date, config=config)["start"] == f"{date}T00:00:00Z"
+
+
 @pytest.mark.parametrize("since", ["7", "soon", "0", "2999-01-01", "0001-01-01", ""])
 def test_a_bad_period_is_a_mistake_in_usage(cli, config, since):
     done = cli.run("report", "--since", since, config=config)

@@ -46,7 +46,7 @@ def report(
     ] = None,
 ) -> None:
     """Show faults, GPU-hours lost, time between failures and time to repair, and the change from the period before."""
-    now = time.time()
+    now = round(time.time(), 3)
     seconds = _length(since, now)
     with progress_bar("Counting faults") as progress:
         found = on_bus(config, lambda bus: read_reliability(bus, seconds, now, rack_label, progress))
