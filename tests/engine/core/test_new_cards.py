@@ -2,6 +2,8 @@
 
 import pytest
 
+from gpu_watchdog.engine.core.inputs import Heartbeats
+from gpu_watchdog.model.faults import record_of
 from gpu_watchdog.store.card_records import faulty_gpus
 from support.events import event, pci
 from support.people import People
@@ -14,6 +16,7 @@ WORN = """\
   remedy: reset_gpu
   until: {for: 1m}
 """
+XID = "- {name: xid, event: xid.logged, actions: [cordon], remedy: reset_gpu, until: {for: 1h}}"
 REMAP = {"kind": "row_remap", "condition": "repair"}
 
 
@@ -50,6 +53,7 @@ def test_a_new_card_with_the_old_ones_fault_is_the_one_that_is_reset_and_named(m
     assert rig.asked()["reset_gpu"][1].gpus == ["GPU-new"]
     (fault,) = rig.state.faults.values()
     assert [(gpu.uuid, gpu.serial) for gpu in faulty_gpus(fault)] == [("GPU-new", "new")]
+    assert record_of(fault).cards == ["GPU-old", "GPU-new"]
     assert "card new is worn" in people.texts()[-1]
     assert "card new is worn" in rig.state.nodes["n1"].cordon.reason
 
@@ -67,9 +71,44 @@ def test_a_release_for_the_old_cards_fault_does_not_cover_the_new_cards(mending)
 
 
 def test_a_fault_of_a_card_that_has_left_does_not_rule_out_the_reset_of_the_new_one(mending):
-    rig = mending(WORN + "- {name: xid, event: xid.logged, actions: [cordon], remedy: reset_gpu, until: {for: 1h}}")
+    rig = mending(WORN + XID)
     rig.step(on_card(rig, "old", "xid.logged", {}))
     rig.step(worn := on_card(rig, "new"))
     start_with_new_card(rig, worn)
     rig.reach("reset_gpu")
     assert rig.asked()["reset_gpu"][1].gpus == ["GPU-new"]
+
+
+def test_a_fault_that_left_with_its_card_needs_no_remedy(mending):
+    rig = mending(XID)
+    rig.step(on_card(rig, "old", "xid.logged", {}))
+    start_with_new_card(rig)
+    rig.settle()
+    rig.wait(60)
+    assert rig.cordoned and not rig.asked() and rig.state.nodes["n1"].ladder is None
+
+
+def test_a_later_event_with_no_uuid_does_not_rule_out_the_reset(mending):
+    rig = mending(XID)
+    rig.step(on_card(rig, "old", "xid.logged", {}))
+    again = on_card(rig, "old", "xid.logged", {})
+    again.data["gpu"] |= {"uuid": None, "serial": None}
+    rig.step(again)
+    rig.settle()
+    rig.reach("reset_gpu")
+    assert rig.asked()["reset_gpu"][1].gpus == ["GPU-old"]
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_a_node_stays_out_until_its_new_card_has_been_read(mending, is_sound):
+    rig = mending("- {name: spent, event: repair.failed, actions: [cordon]}")
+    rig.step(on_card(rig, "old", "repair.failed"))
+    rig.settle()
+    rig.step(on_card(rig, "new", "device.replaced", {"previous": {"uuid": "GPU-old"}, "condition": "repair"}))
+    assert rig.state.nodes["n1"].cordon.phase == "held"
+    if not is_sound:
+        rig.step(on_card(rig, "new", "repair.failed"))
+    rig.step(Heartbeats(watching=["n1"]))
+    rig.settle()
+    assert bool(rig.cordoned) is not is_sound
+    assert len(rig.state.nodes["n1"].cordons) == 1

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpu_watchdog.engine.core.inputs import Heartbeats
 from support.core import HOOK
 from support.events import pci
 
@@ -193,6 +194,7 @@ def test_a_new_card_in_the_slot_clears_the_old_ones_faults(make_rig):
     rig.send("device.replaced", gpu=1)
     assert len(rig.state.incidents) == 2
     rig.send("device.replaced")
+    rig.step(Heartbeats(watching=["n1"]))
     rig.send("xid.logged")
     assert (rig.cordoned, len(rig.state.incidents)) == (set(), 0)
 
@@ -316,6 +318,7 @@ def test_until_a_replacement_is_not_met_by_the_same_card_coming_back(make_rig):
     rig.send("device.recovered")
     assert rig.cordoned == {"n1"}
     rig.send("device.replaced")
+    rig.step(Heartbeats(watching=["n1"]))
     assert rig.cordoned == set()
 
 

@@ -44,6 +44,7 @@ class Symptom(Model):
     event_type: str
     message: str
     gpu: Gpu | None = None
+    earlier_cards: list[str] = Field([], description="The UUIDs of the cards that had it in that slot before `gpu`")
     component: Component | None = None
     slots: list[str] = Field([], description="Every GPU or component on which it has shown")
     owners: list[Owner] = []
@@ -257,7 +258,10 @@ def record_of(fault: Fault) -> FaultRecord | None:
     counted = out or [each for each in fault.symptoms if each.is_failure] or fault.symptoms
     ends = [each.ended for each in counted if each.ended is not None]
     is_over, last = len(ends) == len(counted), next(reversed(fault.attempts), None)
-    gpus = (each.gpu for each in counted if each.gpu and (each is cause or each.role not in _EFFECTS))
+    causes = [each for each in counted if each is cause or each.role not in _EFFECTS]
+    gpus = (each.gpu for each in causes if each.gpu)
+    cards = [card for each in causes for card in each.earlier_cards]
+    cards += {gpu.pci or gpu.uuid: name for gpu in gpus if (name := gpu.uuid or gpu.pci)}.values()
     parts = [each for each in counted if each.component and (each.kind, each.role) == (cause.kind, cause.role)]
     labels = {each.component.slot: each.component.label() for each in parts if each.component}
     return FaultRecord(
@@ -272,7 +276,7 @@ def record_of(fault: Fault) -> FaultRecord | None:
         overruled=any(each.overruled for each in counted),
         start=min(each.opened for each in counted),
         end=max(ends) if is_over else None,
-        cards=list({gpu.pci or gpu.uuid: name[:200] for gpu in gpus if (name := gpu.uuid or gpu.pci)}.values()),
+        cards=list(dict.fromkeys(card[:200] for card in cards)),
         components={slot[:200]: labels.get(slot, slot)[:200] for each in parts for slot in each.slots},
         outage=fault.outage if kind_of(fault.outage or "") == cause.kind else None,
         sku=cause.gpu.sku[:200] if cause.gpu and cause.gpu.sku else None,

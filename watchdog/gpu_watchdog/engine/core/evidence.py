@@ -22,13 +22,13 @@ def apply(world: World, event: Event, cleared: list[Event], levels: Levels | Non
         if event.data.get("drill") and not is_drill:
             continue
         awaited = _awaited(match, event, levels) if match.awaits_event and not shared else None
-        if not shared and _card_has_left(match, event, levels):
+        if has_left := not shared and _card_has_left(match, event, levels):
             match.card = None
         if awaited or (match.condition_open and match.key in keys):
             match.condition_open &= match.key not in keys
             match.awaits_event &= not awaited
             match.evidence = awaited or describe(event)
-            _fault_cleared(world, match, event)
+            _fault_cleared(world, match, event, has_left)
         # Time in which nobody watched is no part of a probation.
         elif watched_again and match.stage in ("probation", "served"):
             matches.enter(world, match, "probation", match.policy.probation)
@@ -43,7 +43,7 @@ def apply_past(world: World, event: Event) -> None:
         is_later = origin and (origin.agent != event.agentid or origin.sequence < (event.agentseq or 0))
         if match.awaits_event and is_later and (awaited := _awaited(match, event, None)):
             match.awaits_event, match.evidence = False, awaited
-            _fault_cleared(world, match, event)
+            _fault_cleared(world, match, event, _card_has_left(match, event, None))
 
 
 def _awaited(match: Match, event: Event, levels: Levels | None) -> str | None:
@@ -69,7 +69,7 @@ def _card_has_left(match: Match, event: Event, levels: Levels | None) -> bool:
     return len(cards) == 2 and all(cards)
 
 
-def _fault_cleared(world: World, match: Match, event: Event) -> None:
+def _fault_cleared(world: World, match: Match, event: Event, card_has_left: bool) -> None:
     node = world.state.nodes.edit(event.node)
     if not match.in_incident and match.condition_open:
         # The event in `until` came, but did not clear it.
@@ -83,5 +83,8 @@ def _fault_cleared(world: World, match: Match, event: Event) -> None:
             world.state.tallies.remove(match.group)
         if match.policy.probation or match.policy.check:
             matches.enter(world, match, "probation", match.policy.probation)
+        elif card_has_left and match.policy.takes_node_out:
+            # The new card's own faults come later in the same poll.
+            matches.enter(world, match, "served")
         else:
             matches.finish(world, match)

@@ -27,6 +27,7 @@ LONGEST_SETTLE = 600.0
 _RELAPSE_FACTOR = 3
 MAX_UNRECORDED = 50_000
 _MAX_WAITING = 16
+_MOST_EARLIER_CARDS = 8
 _MAX_SYMPTOMS, _MAX_SLOTS, _MAX_OWNERS, _MAX_WAVES = 128, 32, 16, 8
 
 
@@ -119,12 +120,14 @@ def add(world: World, match: Match, event: Event, message: str) -> bool:
 
 
 def follow_card(world: World, match: Match, event: Event, message: str) -> None:
-    """The match's fault has shown on a new card in its slot. A fault names one card for each slot."""
+    """The match's fault has shown on a new card in its slot. Messages name that one, and the record both."""
     if found := find(world, event.node, world.state.incidents[match.group].id):
         fault, own = found
         world.state.faults.edit(fault.id)
         gpu = Gpu.model_validate(event.data["gpu"])
         for symptom in (each for each in fault.symptoms if each.gpu and each.gpu.pci == gpu.pci):
+            if symptom.gpu and symptom.gpu.uuid not in (None, gpu.uuid):
+                symptom.earlier_cards = [*symptom.earlier_cards, str(symptom.gpu.uuid)][-_MOST_EARLIER_CARDS:]
             symptom.gpu, symptom.message = gpu, message if symptom is own else symptom.message
 
 

@@ -62,7 +62,7 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
     outages.note(world, match, event)
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
     if is_latest:
-        match.origin, match.card = origin, card_in(event)
+        match.origin, match.card = origin, card_in(event) or match.card
     if policy.takes_node_out:
         node.excused.pop(fault_key(event), None)
     if match.stage != "active" and event.node in world.lags:

@@ -21,9 +21,15 @@ def is_fault(match: Match) -> bool:
 
 
 def lasting(world: World, name: str, ladder: Ladder) -> list[Match]:
-    """Those whose fault is there now. One that only time can end counts if it has shown since the last remedy."""
+    """Those whose fault is there now. One that only time can end counts if it has shown since the last remedy,
+    on a card that is still there.
+    """
     active = (each for each in faults(world, name) if each.stage == "active" and not each.policy.manual)
-    return [each for each in active if each.condition_open or each.awaits_event or each.shown > ladder.treated]
+    return [
+        each
+        for each in active
+        if each.condition_open or each.awaits_event or (each.shown > ladder.treated and not _has_left(each))
+    ]
 
 
 def is_needed(world: World, name: str, ladder: Ladder) -> bool:
@@ -102,17 +108,16 @@ def is_a_persons(node: NodeState) -> bool:
 
 
 def _gpus(present: list[Match]) -> list[Gpu]:
-    """Those to reset. None, unless each fault is on a card that nvidia-smi can be given, or left with its card."""
-    here = (each for each in present if not _has_left(each))
-    gpus = [_card_of(match) for match in here]
+    """Those to reset. None, unless each fault is on a card that nvidia-smi can be given."""
+    gpus = [_card_of(match) for match in present]
     if not all(gpu.uuid and gpu.vendor == "nvidia" for gpu in gpus):
         return []
     return sorted({gpu.uuid: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci or "")
 
 
 def _has_left(match: Match) -> bool:
-    """Its card is gone, and it waits only for its time to pass."""
-    return bool(matches.card_in(match.event)) and not (match.card or match.condition_open or match.awaits_event)
+    """Whether its card is gone."""
+    return bool(matches.card_in(match.event)) and not match.card
 
 
 def _card_of(match: Match) -> Gpu:
