@@ -56,6 +56,30 @@ async def test_a_fault_and_a_recovery_that_were_wiped_unread_are_made_up_for(fle
     assert len(await fleet.events("agent.restated")) == 1
 
 
+async def limit_stream(fleet, messages):
+    async with await nats.connect(fleet.config["bus"]["url"]) as client:
+        info = await client.jetstream().stream_info("gpuwatchdog")
+        await client.jetstream().update_stream(info.config, discard="new", max_msgs=messages)
+
+
+async def test_a_node_whose_fault_a_full_stream_hides_is_reported_until_there_is_room(fleet, fake_nvml, slack):
+    gpu, _, config = fake_nvml.add(), fake_nvml.add(), fleet.config | {"agent": fake_nvml.agent_config}
+    await fleet.start_engine(silent_after="2s", receivers={"ops": {"kind": "slack", "webhook_url": slack.webhook_url}})
+    fleet.cli.start("agent", config=config, env=fake_nvml.env)
+    await fleet.wait_for("agent.started")
+    await limit_stream(fleet, 1)
+    gpu.lose()
+    await eventually(lambda: "unable to send its events" in str(slack.messages))
+    assert "maximum messages exceeded" in str(slack.messages) and "stream has room" in str(slack.messages)
+    assert "cannot send events" in fleet.cli.run("explain", "gpu-01", config=config).stdout
+    assert "the bus refuses" in fleet.cli.run("gpus", "--by", "node", config=config).stdout
+    assert "cannot send events" in fleet.cli.run("doctor", "--role", "agent", config=config, env=fake_nvml.env).stdout
+    await limit_stream(fleet, -1)
+    await fleet.wait_for("node.cordoned")
+    await fleet.wait_for("node.reporting")
+    assert len(await fleet.events("node.silent")) == 1
+
+
 async def test_a_gpu_that_was_lost_when_the_agents_state_was_damaged_can_still_recover(fleet, fake_nvml):
     gpu, config = fake_nvml.add(), fleet.config | {"agent": fake_nvml.agent_config}
     await fleet.start_engine(silent_after="2s")

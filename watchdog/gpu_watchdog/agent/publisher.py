@@ -12,6 +12,7 @@ from gpu_watchdog.logs import log
 from gpu_watchdog.model.events.base import sender_of
 from gpu_watchdog.model.records import Heartbeat, Report
 from gpu_watchdog.model.subjects import escape
+from gpu_watchdog.model.text import one_line
 from gpu_watchdog.retry import Retry
 
 _LONGEST_RETRY = 5.0
@@ -24,6 +25,7 @@ class Publisher:
         self._key = escape(settings.node)
         self._watching = self._sent_watching = False
         self._heartbeat_due = 0.0
+        self._refused: str | None = None
         self._report: Report | None = None
         self._work, self._new_report, self._reachable = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self.heartbeat_sent = asyncio.Event()
@@ -85,11 +87,13 @@ class Publisher:
             except TooLargeError as error:
                 if event.type != "outbox.overflowed":
                     outbox.drop(number, str(error))
-            except DeniedError:
-                if event.node == self._settings.node:
+            except BusError as error:
+                if not isinstance(error, DeniedError) or event.node == self._settings.node:
+                    self._refused = one_line(str(error), 200)
                     raise
                 # The node was renamed, or cloned from another. Those events would block its own for ever.
                 outbox.drop_all_of(event.node, "the bus refuses events under this agent's earlier name")
+            self._refused = None
             outbox.remove(number)
             self._store.save()
 
@@ -106,6 +110,7 @@ class Publisher:
                 labels=self._settings.labels,
                 sender=sender_of(state.agent_id, state.boot_id),
                 agentseq=None if len(self._store.outbox) else state.sequence,
+                refused=self._refused,
             )
             await self._bus.put("heartbeats", self._key, heartbeat.model_dump_json().encode())
             self._sent_watching, self._heartbeat_due = watching, time.monotonic() + self._settings.heartbeat

@@ -177,6 +177,8 @@ def _agent(why: Explanation, now: float) -> Iterator[str]:
         heard = f"The agent sent a heartbeat {format_duration(now - why.heard.timestamp())} ago"
         if why.watching:
             yield f"{heard}."
+        elif why.refused:
+            yield f"{heard}, but cannot send events: {why.refused}"
         elif why.resetting:
             yield f"{heard}. A GPU is being reset, and the agent reads the GPUs again after that."
         else:

@@ -24,6 +24,7 @@ from gpu_watchdog.engine.workers.fault_recorder import RENEW_EVERY
 from gpu_watchdog.fleet.remedies import is_being_reset
 from gpu_watchdog.fleet.status import longest_wait, queue_summary
 from gpu_watchdog.model.actions import Diagnosis
+from gpu_watchdog.model.events.decisions import REFUSED_ADVICE
 from gpu_watchdog.model.records import Heartbeat
 from gpu_watchdog.model.subjects import FLEET, escape
 from gpu_watchdog.model.text import format_duration, plural
@@ -212,6 +213,8 @@ async def _agent(bus: Bus, settings: Settings, skew: float) -> Diagnosis:
     detail = f"{node} sent a heartbeat {format_duration(age)} ago"
     if beat.value.is_stale(age):
         return Diagnosis("agent", "failed", detail, mend)
+    if beat.value.refused:
+        return Diagnosis("agent", "failed", f"{detail}, but cannot send events: {beat.value.refused}", REFUSED_ADVICE)
     if not beat.value.watching:
         if is_resetting(settings.state_dir) or is_being_reset((await read_engine(bus)).state, node):
             return Diagnosis("agent", "warning", f"{detail}; a GPU is being reset", AFTER_RESET)

@@ -90,6 +90,8 @@ class Explanation(Model):
     engine: str | None
     heard: datetime | None
     watching: bool
+    refused: str | None
+    """Why the bus does not take the agent's events."""
     resetting: bool
     """The agent is alive, and has been asked to reset a GPU."""
     read: datetime | None
@@ -154,6 +156,7 @@ async def explain_node(
         engine=engine.leader,
         heard=_moment(beat.time) if beat else None,
         watching=watching,
+        refused=beat.value.refused if beat else None,
         resetting=is_being_reset(state, name) and beat is not None and not beat.value.is_stale(now - beat.time),
         read=report.time if report else None,
         gpus=report.gpus if report else [],
@@ -188,6 +191,8 @@ def _state(engine: EngineView, node: NodeState, health: Health, quiet: float | N
         return word, f"{verb}, since {since}" + (f": {cordon.reason}" if cordon.reason else ".")
     if (silent := node.conditions.get(SILENT)) and silent.type == "node.unwatched":
         return "unknown", f"{describe(silent)}."
+    if silent and silent.data.get("refused"):
+        return "silent", f"{describe(silent)}, so its health is unknown."
     if silent:
         length = f" for {format_duration(quiet)}" if quiet is not None else ""
         return "silent", f"is silent: its agent has sent no heartbeat{length}, so its health is unknown."

@@ -34,6 +34,7 @@ class Heartbeat(Model):
     labels: dict[str, str] = {}
     sender: str | None = Field(None, description="As in its events: `agentid`, a slash and `bootid`")
     agentseq: int | None = Field(None, description="Of its latest event. Not set while events wait to be sent")
+    refused: str | None = Field(None, description="Why the bus did not take its last event, while that still waits")
 
     def is_stale(self, age: float) -> bool:
         """Whether, at this age in seconds, so many heartbeats are missing that the node counts as silent."""

@@ -58,6 +58,8 @@ def stale_reason(beat: Stored[Heartbeat] | None, now: float) -> str | None:
     """Why the present state of the node's GPUs is unknown; None if its agent is reading them."""
     if beat is None or beat.value.is_stale(now - beat.time):
         return "the node is silent"
+    if beat.value.refused:
+        return "the bus refuses the node's events"
     return None if beat.value.watching else "the agent is paused, stopped or without a driver"
 
 

@@ -150,6 +150,8 @@ class Heartbeats:
     heard: dict[str, dict[str, str]] = field(default_factory=dict)
     """The labels of each node that is new, or was silent."""
     silent: dict[str, float] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    """Why the bus refuses the events of those silent nodes whose heartbeats do come."""
     ahead: list[str] = field(default_factory=list)
     """Nodes whose heartbeats speak of events that the engine has not read."""
     watching: list[str] = field(default_factory=list)

@@ -11,7 +11,7 @@ from gpu_watchdog.model.events.base import Event
 from gpu_watchdog.model.events.decisions import NodeReporting, NodeSilent
 from gpu_watchdog.model.events.machines import NodeRetired, NodeUnwatched
 from gpu_watchdog.model.state import HOLD, SILENT, NodeState, Presence
-from gpu_watchdog.model.text import format_duration
+from gpu_watchdog.model.text import format_duration, one_line
 
 FORGOTTEN = "forgotten "
 """With the scheduler's name of a node, the key of a memo: it keeps a cordon of ours, and that is no news."""
@@ -33,13 +33,13 @@ def heartbeats(world: World, changes: Heartbeats) -> None:
     moved = _new_names(world, changes.silent)
     for name, seconds in changes.silent.items():
         if name in nodes and SILENT not in nodes[name].conditions:
-            _fell_silent(world, name, seconds, moved.get(name))
+            _fell_silent(world, name, seconds, moved.get(name), changes.refused.get(name))
     for name in changes.watching:
         if name in nodes and SILENT not in nodes[name].conditions:
             matches.agent_is_watching(world, name)
 
 
-def _fell_silent(world: World, name: str, seconds: float, new_name: str | None) -> None:
+def _fell_silent(world: World, name: str, seconds: float, new_name: str | None, refused: str | None) -> None:
     node = world.state.nodes.edit(name)
     is_out = node.cordon is not None and node.cordon.phase in _OUT
     if reason := why_gone(node) or (new_name and not is_out and f"its agent now reports as {new_name}"):
@@ -48,7 +48,9 @@ def _fell_silent(world: World, name: str, seconds: float, new_name: str | None) 
         node.stopped = True
         world.recount(name)
     else:
-        world.decide(NodeSilent(node=name, condition=SILENT, seconds=int(seconds)))
+        world.decide(
+            NodeSilent(node=name, condition=SILENT, seconds=int(seconds), refused=refused and one_line(refused, 200))
+        )
         world.timers.set("node", name, world.now + world.settings.forget_after)
 
 

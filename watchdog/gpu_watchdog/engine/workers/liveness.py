@@ -1,6 +1,7 @@
 """Follows the nodes' heartbeats: which have stopped or resumed, and which agents are reading their GPUs.
 
-A heartbeat is new when its revision is, so no clocks are compared.
+A heartbeat is new when its revision is, so no clocks are compared. A node whose events the bus refuses is as good as
+silent, since its faults cannot be heard of.
 """
 
 import asyncio
@@ -33,6 +34,7 @@ class _Last(NamedTuple):
     allowed: float = 0
     recorded: int = 0
     """Counts down from 2 once the node has no record: a retired node's last heartbeat may be in the next reading."""
+    refused: str | None = None
 
 
 class HeartbeatWatch:
@@ -69,17 +71,20 @@ class HeartbeatWatch:
             return _Last(record.revision, now, content, recorded=recorded)
         # Content that has lasted a round is older than all that the engine has read. Most never changes.
         compared = last.compared and content == last.content
+        beat = None if compared else decode(record, Heartbeat)
+        refused = beat.refused if beat else last.refused if compared else None
         if node and content == last.content and not compared:
-            beat = decode(record, Heartbeat)
             compared = not (beat and is_ahead(beat, node))
             if not compared and node.stated and node.ask_at is None:
                 changes.ahead.append(name)
         is_silent = node is not None and SILENT in node.conditions
         if last.revision != record.revision:
             is_new = node is None and not last.recorded
-            if (is_silent or is_new) and 0 < len(name) < 254 and (beat := decode(record, Heartbeat)):
+            is_news = is_new or (is_silent and not refused)
+            if is_news and 0 < len(name) < 254 and (beat := decode(record, Heartbeat)):
                 changes.heard[name] = beat.labels
-            return _Last(record.revision, now, content, compared, recorded=recorded)
+            if not refused:
+                return _Last(record.revision, now, content, compared, recorded=recorded)
         allowed = self._allowed(node) if node else 0
         # A node that is coming back gets its time from now.
         heard = now if allowed < last.allowed else last.heard
@@ -87,7 +92,8 @@ class HeartbeatWatch:
             beat = decode(record, Heartbeat)
             if beat is None or beat.is_stale(quiet):
                 changes.silent[name] = quiet
-        return last._replace(heard=heard, compared=compared, allowed=allowed, recorded=recorded)
+                changes.refused.update({name: refused} if refused else {})
+        return _Last(record.revision, heard, content, compared, allowed, recorded, refused)
 
     def _allowed(self, node: NodeState) -> float:
         if node.stopped and node.may_be_silent:

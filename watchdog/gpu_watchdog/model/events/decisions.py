@@ -81,17 +81,28 @@ class CordonOrphaned(_Decision):
     advises = "Check the node, then release it with `gpu-watchdog release`."
 
 
+REFUSED_ADVICE = (
+    "Check that the NATS stream has room, and that the node may publish to it. The events wait on the node."
+)
+
+
 class NodeSilent(_Decision):
-    """A node's heartbeats stopped."""
+    """A node's heartbeats stopped, or the bus refuses its events."""
 
     type = "node.silent"
     shows = Sign("silence", "aftermath")
     cleared_by = ("node.reporting",)
     advises = "Check that the node is up and its agent is running."
     seconds: int
+    refused: str | None = Field(None, description="Set if its heartbeats come, to why the bus refuses its events")
 
     def summary(self) -> str:
+        if self.refused:
+            return f"has been unable to send its events for {format_duration(self.seconds)} ({self.refused})"
         return f"has sent no heartbeat for {format_duration(self.seconds)}"
+
+    def next_step(self) -> str | None:
+        return REFUSED_ADVICE if self.refused else super().next_step()
 
 
 class NodeReporting(_Decision):
