@@ -319,6 +319,7 @@ def test_until_a_replacement_is_not_met_by_the_same_card_coming_back(make_rig):
     assert rig.cordoned == {"n1"}
     rig.send("device.replaced")
     rig.step(Heartbeats(watching=["n1"]))
+    rig.settle()
     assert rig.cordoned == set()
 
 
