@@ -15,7 +15,8 @@ ON_NATS = tuple(kind for kind in KINDS if kind not in (*_CHURN, _DAMAGED_BUS))
 _ON_ONE_MACHINE = ("kill agent", "freeze agent", "full disk of agent", "full disk and kill of agent", _DAMAGED_BUS)
 _ON_ONE_MACHINE += ("damage state of agent", *(kind for kind in KINDS if kind.endswith(("scheduler", "slack"))))
 # A step that fails takes 40 s, and the nodes take turns.
-_MENDING = {"series": ("worn",), "budget": 3, "at_once": 2, "patience": 600}
+# The engine waits 17 minutes for the answer to a reset, and an agent that has lost its state gives none.
+_MENDING = {"series": ("worn",), "budget": 3, "at_once": 2, "patience": 1500}
 
 SITES = {
     "kubernetes": {},

@@ -55,5 +55,5 @@ async def test_they_hold_through_an_upgrade(play):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 async def test_they_hold_while_slurms_nodes_are_mended(play):
-    record = await play("slurm-remedies", 15, kinds=("kill engine", "kill agent", "stall scheduler"))
+    record = await play("slurm-remedies", 15, kinds=("kill engine", "kill agent", "stall scheduler"), patience=600)
     assert any(job.end for job in record.jobs)

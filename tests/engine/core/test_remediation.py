@@ -945,3 +945,14 @@ def test_the_first_message_waits_for_a_new_agents_word_on_its_remedies(mending):
     rig.send("agent.restated", remedies=["reset_gpu"], conditions=[])
     assert not notices.awaits_scheduler(rig.core.world, first)
     assert rig.state.nodes["n1"].ladder
+
+
+def test_a_reset_that_is_never_answered_fails_once_it_cannot_still_be_running(mending):
+    """As when the agent loses its state: the next one cannot know whether the reset has begun, and ignores it."""
+    rig = mending()
+    rig.tell(double_bit_error())
+    rig.reach("reset_gpu")
+    rig.wait(17 * 60 - 1)
+    assert rig.story() == ["started reset_gpu"]
+    rig.wait(10)
+    assert (rig.story(), rig.cordoned) == (["started reset_gpu", "failed reset_gpu", "started reboot"], {"n1"})
