@@ -37,7 +37,8 @@ async def test_an_incident_a_silence_and_the_history_outlast_an_upgrade(any_flee
     assert [each["reason"] for each in cli.json("silence", "list", config=fleet.config)] == ["kept"]
     assert cli.json("events", config=fleet.config)[: len(history)] == history
     standby = cli.run("engine", config=fleet.config, env=release_env)
-    assert (standby.returncode, "has format 2, from a newer gpu-watchdog" in standby.stderr) == (2, True)
+    # On Python 3.11.2 the release says so in a traceback, which ends with 1.
+    assert standby.returncode in (1, 2) and "has format 2, from a newer gpu-watchdog" in standby.stderr
 
     # The release's agent runs the check that today's engine asks for.
     gpu.recover()

@@ -62,7 +62,10 @@ def run(on_loaded: Callable[[str | None], None]) -> None:
             app = build_app(asked if [asked] == sys.argv[1:2] else None)
             on_loaded(asked)
             app()
-        except* (ConfigError, BusError) as group:
+        except ExceptionGroup as group:
+            # Not `except*`: on Debian 12's Python, 3.11.2, what is raised there is put in a group again.
+            if group.split((ConfigError, BusError))[1]:
+                raise
             raise _first(group) from None
     except (ConfigError, BusError) as error:
         print(error, file=sys.stderr)
