@@ -242,3 +242,28 @@ async def test_800_000_repeats_of_an_xid_are_a_handful_of_events_with_the_right_
     await node.start()
     counts = [event.data["count"] for event in await published(node.bus) if event.data.get("code") == 13]
     assert (sum(counts), len(counts) <= 5) == (800_000, True)
+
+
+async def test_the_heartbeat_after_an_outage_tells_of_no_refusal(fake_nvml, stopped_nats, cli, connect, tmp_path):
+    gpu, section = fake_nvml.add(), fake_nvml.agent_config | {"heartbeat": "5m"}
+    config = {"state_dir": str(tmp_path / "state"), "bus": {"url": stopped_nats.start().url}, "agent": section}
+    await (bus := connect(config)).prepare()
+    agent = cli.start("agent", config=config, env=fake_nvml.env)
+
+    async def is_watching():
+        return (record := await bus.get("heartbeats", "gpu-01")) and json.loads(record.value)["watching"]
+
+    await eventually(is_watching)
+    stopped_nats.stop()
+    gpu.lose()
+    await eventually(lambda: "cannot reach the bus" in agent.log)
+    await asyncio.sleep(2)
+    agent.process.send_signal(signal.SIGSTOP)
+    try:
+        async with await nats.connect(stopped_nats.start().url) as client:
+            beats = await client.subscribe("$KV.gpuwatchdog_heartbeats.>")
+            await client.flush()
+            agent.process.send_signal(signal.SIGCONT)
+            assert json.loads((await beats.next_msg(30)).data)["refused"] is None
+    finally:
+        agent.process.send_signal(signal.SIGCONT)

@@ -1,5 +1,6 @@
 """Cases that the fault campaign covers by chance, each on its own."""
 
+import signal
 from pathlib import Path
 
 import nats
@@ -78,6 +79,26 @@ async def test_a_node_whose_fault_a_full_stream_hides_is_reported_until_there_is
     await fleet.wait_for("node.cordoned")
     await fleet.wait_for("node.reporting")
     assert len(await fleet.events("node.silent")) == 1
+
+
+async def test_explain_follows_the_cause_of_a_silence(fleet, fake_nvml, slack):
+    gpu, _, config = fake_nvml.add(), fake_nvml.add(), fleet.config | {"agent": fake_nvml.agent_config}
+    await fleet.start_engine(silent_after="2s", receivers={"ops": {"kind": "slack", "webhook_url": slack.webhook_url}})
+    agent = fleet.cli.start("agent", config=config, env=fake_nvml.env)
+    await fleet.wait_for("agent.started")
+    agent.stop(signal.SIGKILL)
+    await fleet.wait_for("node.silent")
+    await limit_stream(fleet, 1)
+    gpu.lose()
+
+    def explained():
+        return fleet.cli.run("explain", "gpu-01", config=config).stdout
+
+    agent = fleet.cli.start("agent", config=config, env=fake_nvml.env)
+    await eventually(lambda: "gpu-01 has been unable to send its events" in explained())
+    agent.stop(signal.SIGKILL)
+    await eventually(lambda: "gpu-01 is silent: its agent has sent no heartbeat" in explained())
+    assert "cannot send events" not in explained()
 
 
 async def test_a_gpu_that_was_lost_when_the_agents_state_was_damaged_can_still_recover(fleet, fake_nvml):

@@ -23,8 +23,8 @@ REMAP = {"kind": "row_remap", "condition": "repair"}
 def on_card(rig, card, kind="repair.pending", fields=REMAP):
     """An event about that card, in the first slot of n1."""
     given = event(kind, at=rig.now, **fields)
-    given.data["gpu"] |= {"uuid": f"GPU-{card}", "serial": card}
-    given.agentid, given.bootid, given.agentseq = "agent-n1", "boot-1", next(rig._sequences["n1"])
+    given.data["gpu"] |= {"uuid": card and f"GPU-{card}", "serial": card}
+    given.agentid, given.bootid, given.agentseq = "agent-n1", f"boot-{rig._boots['n1']}", next(rig._sequences["n1"])
     return given
 
 
@@ -91,12 +91,35 @@ def test_a_fault_that_left_with_its_card_needs_no_remedy(mending):
 def test_a_later_event_with_no_uuid_does_not_rule_out_the_reset(mending):
     rig = mending(XID)
     rig.step(on_card(rig, "old", "xid.logged", {}))
-    again = on_card(rig, "old", "xid.logged", {})
-    again.data["gpu"] |= {"uuid": None, "serial": None}
-    rig.step(again)
+    rig.step(on_card(rig, None, "xid.logged", {}))
     rig.settle()
     rig.reach("reset_gpu")
     assert rig.asked()["reset_gpu"][1].gpus == ["GPU-old"]
+
+
+def test_an_event_with_no_uuid_after_the_card_has_left_gets_a_remedy(mending):
+    rig = mending(XID)
+    rig.step(on_card(rig, "old", "xid.logged", {}))
+    start_with_new_card(rig)
+    rig.wait(60)
+    rig.step(on_card(rig, None, "xid.logged", {}))
+    rig.settle()
+    rig.reach("reboot")
+    assert rig.story() == ["started reboot"]
+
+
+def test_an_event_with_no_uuid_after_a_reboot_is_not_put_down_to_the_card_that_has_left(mending):
+    """The log can be read before the first poll has ended."""
+    rig = mending("- {name: xid, event: xid.logged, actions: [cordon], until: {event: node.rebooted, for: 5m}}")
+    rig.step(on_card(rig, "old", "xid.logged", {}))
+    rig.wait(60)
+    rig.send("agent.stopped")
+    rig._boots["n1"] += 1
+    rig.send("node.rebooted")
+    rig.step(on_card(rig, None, "xid.logged", {}))
+    start_with_new_card(rig)
+    rig.wait(600)
+    assert (rig.cordoned, rig.decided("incident.resolved")) == ({"n1"}, [])
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

@@ -956,3 +956,21 @@ def test_a_reset_that_is_never_answered_fails_once_it_cannot_still_be_running(me
     assert rig.story() == ["started reset_gpu"]
     rig.wait(10)
     assert (rig.story(), rig.cordoned) == (["started reset_gpu", "failed reset_gpu", "started reboot"], {"n1"})
+
+
+@pytest.mark.parametrize("was_silent", [False, True])
+def test_a_node_whose_events_are_refused_is_not_taken_for_one_that_hangs(mending, was_silent):
+    rig = mending()
+    rig.send("device.lost")
+    if was_silent:
+        rig.step(Heartbeats(silent={"n1": 61}))
+    else:
+        rig.wait(5)
+        assert list(rig.asked()) == ["idle"]
+    rig.step(Heartbeats(silent={"n1": 61}, refused={"n1": "maximum messages exceeded"}))
+    rig.wait(900, watching=False)
+    assert not rig.running() and "started run cycle" not in rig.story()
+    assert rig.state.nodes["n1"].ladder.waits_for == "the bus refuses the node's events"
+    rig.step(Heartbeats(heard={"n1": {}}))
+    rig.reach("reboot")
+    assert rig.story()[-1] == "started reboot"

@@ -93,7 +93,6 @@ class Publisher:
                     raise
                 # The node was renamed, or cloned from another. Those events would block its own for ever.
                 outbox.drop_all_of(event.node, "the bus refuses events under this agent's earlier name")
-            self._refused = None
             outbox.remove(number)
             self._store.save()
 
@@ -103,14 +102,15 @@ class Publisher:
         watching = self._watching and (self._sent_watching or not len(self._store.outbox))
         due = time.monotonic() >= self._heartbeat_due and self._alive()
         if due or watching != self._sent_watching or not self._reachable.is_set():
-            state = self._store.state.node
+            # If this fails too, the bus was away, and has refused nothing.
+            state, refused, self._refused = self._store.state.node, self._refused, None
             heartbeat = Heartbeat(
                 interval=self._settings.heartbeat,
                 watching=watching,
                 labels=self._settings.labels,
                 sender=sender_of(state.agent_id, state.boot_id),
                 agentseq=None if len(self._store.outbox) else state.sequence,
-                refused=self._refused,
+                refused=refused,
             )
             await self._bus.put("heartbeats", self._key, heartbeat.model_dump_json().encode())
             self._sent_watching, self._heartbeat_due = watching, time.monotonic() + self._settings.heartbeat

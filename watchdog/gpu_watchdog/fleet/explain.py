@@ -141,6 +141,7 @@ async def explain_node(
     matches = sorted(node.matches, key=lambda match: (not match.in_incident, -SEVERITIES.index(match.policy.severity)))
     held = {match.key for match in matches}
     watching = not stale_reason(beat, now)
+    live = beat.value if beat and not beat.value.is_stale(now - beat.time) else None
     current = not driver_view(cards, beat, now).doubt if cards else watching
     health = judge(node, bool(engine.leader) and current, cards.value if cards else None)
     word, summary = verdict(engine, name, health, now - beat.time if beat else None, now)
@@ -156,8 +157,8 @@ async def explain_node(
         engine=engine.leader,
         heard=_moment(beat.time) if beat else None,
         watching=watching,
-        refused=beat.value.refused if beat else None,
-        resetting=is_being_reset(state, name) and beat is not None and not beat.value.is_stale(now - beat.time),
+        refused=live.refused if live else None,
+        resetting=is_being_reset(state, name) and live is not None,
         read=report.time if report else None,
         gpus=report.gpus if report else [],
         gpu_health={each.slot: health.of_gpu(each.slot, bool(each.lost)) for each in (report.gpus if report else ())},
@@ -191,7 +192,7 @@ def _state(engine: EngineView, node: NodeState, health: Health, quiet: float | N
         return word, f"{verb}, since {since}" + (f": {cordon.reason}" if cordon.reason else ".")
     if (silent := node.conditions.get(SILENT)) and silent.type == "node.unwatched":
         return "unknown", f"{describe(silent)}."
-    if silent and silent.data.get("refused"):
+    if silent and node.refused:
         return "silent", f"{describe(silent)}, so its health is unknown."
     if silent:
         length = f" for {format_duration(quiet)}" if quiet is not None else ""

@@ -49,7 +49,7 @@ def _waiting(world: World, receiver: str) -> int:
 def _fleet(world: World) -> Iterator[Metric]:
     nodes, budget = world.state.nodes.values(), world.budget
     yield single("nodes", "Nodes that the engine knows.", len(world.state.nodes.keys() - {FLEET}))
-    yield single("nodes_silent", "Nodes whose heartbeats have stopped.", sum(SILENT in n.conditions for n in nodes))
+    yield single("nodes_silent", "Nodes that cannot be heard from.", sum(SILENT in n.conditions for n in nodes))
     cut_off = sum(any(each.is_in_outage and each.outage == "confirmed" for each in node.matches) for node in nodes)
     yield single("nodes_in_outage", "Nodes in a network outage, for which they are not cordoned.", cut_off)
 

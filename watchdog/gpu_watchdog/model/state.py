@@ -88,7 +88,7 @@ class Match(Model):
     stage: Stage = "waiting"
     since: float | None = Field(None, description="When it entered the stage")
     due: float | None = None
-    shown: float = Field(0, description="When the engine last read of its fault")
+    shown: float = Field(0, description="When the engine last read of its fault. 0 once its card has left")
     origin: Origin | None = Field(None, description="Where its fault last showed. Only what came later is evidence")
     card: str | None = Field(None, description="The UUID of the GPU on which it last showed, while that is there")
     overridden: bool = Field(False, description="Someone has put the node back in service in spite of it")
@@ -324,6 +324,11 @@ class NodeState(Model):
     def is_away(self) -> bool:
         """Its agent has stopped or fallen silent."""
         return self.stopped or SILENT in self.conditions
+
+    @property
+    def refused(self) -> str | None:
+        """Why the bus refuses its events, if that is what makes it silent."""
+        return self.conditions[SILENT].data.get("refused") if SILENT in self.conditions else None
 
     @property
     def is_missing(self) -> bool:

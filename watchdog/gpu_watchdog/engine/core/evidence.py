@@ -23,7 +23,7 @@ def apply(world: World, event: Event, cleared: list[Event], levels: Levels | Non
             continue
         awaited = _awaited(match, event, levels) if match.awaits_event and not shared else None
         if has_left := not shared and _card_has_left(match, event, levels):
-            match.card = None
+            match.card, match.shown = None, 0
         if awaited or (match.condition_open and match.key in keys):
             match.condition_open &= match.key not in keys
             match.awaits_event &= not awaited

@@ -62,7 +62,9 @@ def matched(world: World, policy: Policy, group: str, event: Event, message: str
     outages.note(world, match, event)
     match.condition_open, match.awaits_event = lasting, bool(match.policy.until)
     if is_latest:
-        match.origin, match.card = origin, card_in(event) or match.card
+        # Between two runs of the agent, the card may have been replaced.
+        known = match.card if _is_same_run(origin, match.origin) else None
+        match.origin, match.card = origin, card_in(event) or known
     if policy.takes_node_out:
         node.excused.pop(fault_key(event), None)
     if match.stage != "active" and event.node in world.lags:
@@ -88,9 +90,11 @@ def is_on_new_card(old: Event, new: Event) -> bool:
 
 
 def _is_earlier(origin: Origin | None, other: Origin | None) -> bool:
-    if not (origin and other):
-        return False
-    return (origin.agent, origin.boot) == (other.agent, other.boot) and origin.sequence < other.sequence
+    return bool(origin and other and _is_same_run(origin, other) and origin.sequence < other.sequence)
+
+
+def _is_same_run(origin: Origin | None, other: Origin | None) -> bool:
+    return bool(origin and other and (origin.agent, origin.boot) == (other.agent, other.boot))
 
 
 def _follow_card(world: World, match: Match, event: Event, message: str) -> None:

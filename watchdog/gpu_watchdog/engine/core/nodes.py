@@ -32,11 +32,16 @@ def heartbeats(world: World, changes: Heartbeats) -> None:
             nodes.edit(name).stated = False
     moved = _new_names(world, changes.silent)
     for name, seconds in changes.silent.items():
-        if name in nodes and SILENT not in nodes[name].conditions:
-            _fell_silent(world, name, seconds, moved.get(name), changes.refused.get(name))
+        if name in nodes and is_new_silence(nodes[name], refused := changes.refused.get(name)):
+            _fell_silent(world, name, seconds, moved.get(name), refused)
     for name in changes.watching:
         if name in nodes and SILENT not in nodes[name].conditions:
             matches.agent_is_watching(world, name)
+
+
+def is_new_silence(node: NodeState, refused: str | None) -> bool:
+    """Whether it is yet to be reported. It is reported again when heartbeats stop or resume while no event comes."""
+    return SILENT not in node.conditions or bool(refused) != bool(node.refused)
 
 
 def _fell_silent(world: World, name: str, seconds: float, new_name: str | None, refused: str | None) -> None:
@@ -48,6 +53,7 @@ def _fell_silent(world: World, name: str, seconds: float, new_name: str | None, 
         node.stopped = True
         world.recount(name)
     else:
+        node.conditions.pop(SILENT, None)
         world.decide(
             NodeSilent(node=name, condition=SILENT, seconds=int(seconds), refused=refused and one_line(refused, 200))
         )

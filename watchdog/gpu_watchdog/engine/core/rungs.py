@@ -21,15 +21,9 @@ def is_fault(match: Match) -> bool:
 
 
 def lasting(world: World, name: str, ladder: Ladder) -> list[Match]:
-    """Those whose fault is there now. One that only time can end counts if it has shown since the last remedy,
-    on a card that is still there.
-    """
+    """Those whose fault is there now. One that only time can end counts if it has shown since the last remedy."""
     active = (each for each in faults(world, name) if each.stage == "active" and not each.policy.manual)
-    return [
-        each
-        for each in active
-        if each.condition_open or each.awaits_event or (each.shown > ladder.treated and not _has_left(each))
-    ]
+    return [each for each in active if each.condition_open or each.awaits_event or each.shown > ladder.treated]
 
 
 def is_needed(world: World, name: str, ladder: Ladder) -> bool:
@@ -115,11 +109,6 @@ def _gpus(present: list[Match]) -> list[Gpu]:
     return sorted({gpu.uuid: gpu for gpu in gpus}.values(), key=lambda gpu: gpu.pci or "")
 
 
-def _has_left(match: Match) -> bool:
-    """Whether its card is gone."""
-    return bool(matches.card_in(match.event)) and not match.card
-
-
 def _card_of(match: Match) -> Gpu:
     """It has no UUID once the card has left. The match's event may lack one that a later event gave."""
     gpu = Gpu.model_validate(match.event.data.get("gpu") or {})
@@ -147,6 +136,9 @@ def hindrance(world: World, name: str) -> str | None:
         return "the watchdog does not have the node cordoned"
     if any(world.state.is_silenced(name, match.policy.rule) for match in matches.holding(world, name)):
         return "the node is silenced"
+    if node.refused:
+        # Unlike a machine that hangs, it may be running jobs, and its agent could not say so.
+        return "the bus refuses the node's events"
     if not node.is_known_whole:
         return "the engine has missed events, or several agents use the node's name"
     return None

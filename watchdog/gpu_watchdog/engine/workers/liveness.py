@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpu_watchdog.bus.port import Bus, Record
 from gpu_watchdog.engine.core.inputs import Heartbeats
 from gpu_watchdog.engine.core.machines import is_ahead
-from gpu_watchdog.engine.core.nodes import why_gone
+from gpu_watchdog.engine.core.nodes import is_new_silence, why_gone
 from gpu_watchdog.engine.worker_channel import WorkerChannel
 from gpu_watchdog.engine.workers.node_requests import NodeRequests
 from gpu_watchdog.model.records import Heartbeat
@@ -27,7 +27,9 @@ PATIENCE = 10
 
 class _Last(NamedTuple):
     revision: int
+    beaten: float
     heard: float
+    """As `beaten`, but a heartbeat counts only if the node's events get through."""
     content: int
     compared: bool = False
     """Whether the engine is known to have read the events that this content speaks of."""
@@ -35,6 +37,7 @@ class _Last(NamedTuple):
     recorded: int = 0
     """Counts down from 2 once the node has no record: a retired node's last heartbeat may be in the next reading."""
     refused: str | None = None
+    was_silent: bool = False
 
 
 class HeartbeatWatch:
@@ -68,7 +71,7 @@ class HeartbeatWatch:
         content = hash(record.value)
         recorded = 2 if node else max(last.recorded - 1, 0) if last else 0
         if last is None:
-            return _Last(record.revision, now, content, recorded=recorded)
+            return _Last(record.revision, now, now, content, recorded=recorded)
         # Content that has lasted a round is older than all that the engine has read. Most never changes.
         compared = last.compared and content == last.content
         beat = None if compared else decode(record, Heartbeat)
@@ -84,16 +87,27 @@ class HeartbeatWatch:
             if is_news and 0 < len(name) < 254 and (beat := decode(record, Heartbeat)):
                 changes.heard[name] = beat.labels
             if not refused:
-                return _Last(record.revision, now, content, compared, recorded=recorded)
+                return _Last(record.revision, now, now, content, compared, recorded=recorded)
         allowed = self._allowed(node) if node else 0
-        # A node that is coming back gets its time from now.
-        heard = now if allowed < last.allowed else last.heard
-        if node and not is_silent and (quiet := now - heard) > allowed:
-            beat = decode(record, Heartbeat)
-            if beat is None or beat.is_stale(quiet):
-                changes.silent[name] = quiet
-                changes.refused.update({name: refused} if refused else {})
-        return _Last(record.revision, heard, content, compared, allowed, recorded, refused)
+        # A node that is coming back gets its time from now. Its events may get through before its heartbeat says so.
+        is_back = allowed < last.allowed or (refused and last.was_silent and not is_silent)
+        heard = now if is_back else last.heard
+        beaten = last.beaten if last.revision == record.revision else now
+        latest = _Last(record.revision, beaten, heard, content, compared, allowed, recorded, refused, is_silent)
+        if node and now - heard > allowed and (refused or is_new_silence(node, None)):
+            self._report_silence(name, node, beat or decode(record, Heartbeat), latest, now, changes)
+        return latest
+
+    def _report_silence(
+        self, name: str, node: NodeState, beat: Heartbeat | None, latest: _Last, now: float, changes: Heartbeats
+    ) -> None:
+        def is_overdue(since: float) -> bool:
+            return now - since > self._silent_after and (beat is None or beat.is_stale(now - since))
+
+        refused = None if is_overdue(latest.beaten) else latest.refused
+        if is_overdue(latest.heard) and is_new_silence(node, refused):
+            changes.silent[name] = now - (latest.heard if refused else max(latest.heard, latest.beaten))
+            changes.refused.update({name: refused} if refused else {})
 
     def _allowed(self, node: NodeState) -> float:
         if node.stopped and node.may_be_silent:
