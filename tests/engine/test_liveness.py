@@ -7,10 +7,11 @@ from gpu_watchdog.model.state import SILENT, NodeState
 from support.events import event
 
 
-def read(watch, second, refused, node, sent=None):
+def read(watch, second, refused, node, sent=None, agentseq=None):
     """A reading with a new heartbeat, or with the one that was `sent` earlier."""
-    beat = Heartbeat(interval=10, watching=not refused, refused=refused).model_dump_json().encode()
-    return watch.changes({"n1": Record(beat, sent or second, sent or second)}, {"n1": node} if node else {}, second)
+    beat = Heartbeat(interval=10, watching=not refused, refused=refused, agentseq=agentseq)
+    record = Record(beat.model_dump_json().encode(), sent or second, sent or second)
+    return watch.changes({"n1": record}, {"n1": node} if node else {}, second)
 
 
 def test_a_node_that_was_refused_from_its_start_is_enrolled_and_then_silent_until_an_event_is_taken():
@@ -22,7 +23,9 @@ def test_a_node_that_was_refused_from_its_start_is_enrolled_and_then_silent_unti
     assert (changes.silent, changes.refused) == ({"n1": 70}, {"n1": "full"})
     node.conditions[SILENT] = event("node.silent", seconds=70, refused="full")
     assert not read(watch, 80, "full", node).heard
-    assert list(read(watch, 90, None, node).heard) == ["n1"]
+    # The agent has restarted, and its events still wait.
+    assert not read(watch, 90, None, node).heard
+    assert list(read(watch, 100, None, node, agentseq=7).heard) == ["n1"]
 
 
 def test_a_silence_is_reported_again_when_its_cause_changes():

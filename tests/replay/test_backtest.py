@@ -100,6 +100,12 @@ def test_a_reboot_without_a_clean_stop_ends_an_incident_though_no_engine_was_the
     assert [each.type for each in decisions if each.type.startswith("node.")] == ["node.cordoned", "node.released"]
 
 
+def test_the_cause_of_a_silence_is_replayed(files):
+    events = [event("device.added", at=T0), event("node.silent", at=T0 + 61, seconds=61, refused="the stream is full")]
+    _, decisions = backtest(files("events", as_lines(events)), EngineSettings())
+    assert [each.data["refused"] for each in decisions if each.type == "node.silent"] == ["the stream is full"]
+
+
 def test_a_terminal_gets_a_progress_bar(files):
     ours, theirs = pty.openpty()
     argv = [COMMAND, "rules", "backtest", "--events", "/dev/stdin", "-o", "json"]

@@ -971,6 +971,31 @@ def test_a_node_whose_events_are_refused_is_not_taken_for_one_that_hangs(mending
     rig.wait(900, watching=False)
     assert not rig.running() and "started run cycle" not in rig.story()
     assert rig.state.nodes["n1"].ladder.waits_for == "the bus refuses the node's events"
+    assert [fault.mending for fault in rig.state.faults.values()] == [False]
     rig.step(Heartbeats(heard={"n1": {}}))
     rig.reach("reboot")
     assert rig.story()[-1] == "started reboot"
+
+
+def test_a_node_that_comes_back_from_a_command_with_its_events_refused_gets_no_further_one(mending):
+    commands = {"cycle": {"argv": ["true"]}, "wipe": {"argv": ["true"]}}
+    rig = mending(commands=commands, remediation={"steps": ["reboot", {"run": "cycle"}, {"run": "wipe"}]})
+    rig.send("device.lost")
+    rig.step(Heartbeats(silent={"n1": 61}))
+    rig.wait(10, watching=False)
+    rig.running()["cycle"]()
+    rig.wait(60, watching=False)
+    rig.step(Heartbeats(silent={"n1": 131}, refused={"n1": "maximum messages exceeded"}))
+    rig.wait(3600, watching=False)
+    assert rig.story() == ["started run cycle", "failed run cycle"]
+
+
+def test_a_new_cause_of_a_silence_does_not_undo_a_release(mending):
+    rig = mending("- {name: silent, event: node.silent, actions: [cordon]}")
+    rig.step(Heartbeats(silent={"n1": 61}, refused={"n1": "maximum messages exceeded"}))
+    rig.settle()
+    assert rig.cordoned == {"n1"}
+    rig.send("release.requested", by="ada")
+    rig.step(Heartbeats(silent={"n1": 61}))
+    rig.wait(30, watching=False)
+    assert (rig.cordoned, rig.state.nodes["n1"].refused) == (set(), None)

@@ -44,7 +44,8 @@ class Publisher:
         self._new_report.set()
 
     async def deliver_events(self) -> None:
-        retry = Retry("cannot reach the bus; events wait", 0.1, _LONGEST_RETRY)
+        # While events are refused, heartbeats go out only with the retries.
+        retry = Retry("cannot reach the bus; events wait", 0.1, min(_LONGEST_RETRY, self._settings.heartbeat))
         while True:
             self._work.clear()
             try:

@@ -171,7 +171,8 @@ class Simulation:
     def _as_fact(self, event: Event) -> Input | None:
         match typed(event):
             case NodeSilent() as silent:
-                return Heartbeats(silent={silent.node: silent.seconds})
+                refused = {silent.node: silent.refused} if silent.refused else {}
+                return Heartbeats(silent={silent.node: silent.seconds}, refused=refused)
             case NodeUnwatched() as unwatched:
                 return Noticed(unwatched.model_copy(update={"condition": SILENT}))
             case NodeReporting() as back:

@@ -49,14 +49,15 @@ def _fell_silent(world: World, name: str, seconds: float, new_name: str | None, 
     is_out = node.cordon is not None and node.cordon.phase in _OUT
     if reason := why_gone(node) or (new_name and not is_out and f"its agent now reports as {new_name}"):
         retire(world, name, reason)
-    elif node.may_be_silent or (node.ladder and node.ladder.is_rebooting):
+    elif node.may_be_silent or (node.ladder and node.ladder.is_rebooting and not refused):
         node.stopped = True
         world.recount(name)
     else:
-        node.conditions.pop(SILENT, None)
-        world.decide(
-            NodeSilent(node=name, condition=SILENT, seconds=int(seconds), refused=refused and one_line(refused, 200))
-        )
+        refused = refused and one_line(refused, 200)
+        event = world.decide(NodeSilent(node=name, condition=SILENT, seconds=int(seconds), refused=refused))
+        if SILENT in node.conditions:
+            # It is the same condition, so no rule acts on it again.
+            node.conditions[SILENT] = event
         world.timers.set("node", name, world.now + world.settings.forget_after)
 
 

@@ -98,7 +98,8 @@ def _choose(world: World, name: str, ladder: Ladder, has_turn: bool) -> None:
             return ladders.close(world, name, reason)
         return ladders.give_up(world, name, ladder, reason)
     if ahead and not hindrance and rungs.lacks_agent(world, name, ladder, ahead[0]):
-        hindrance, ladder.overdue = rung_stages.AGENT_IS_SILENT, True
+        hindrance = rung_stages.AGENT_IS_SILENT
+    ladder.overdue |= hindrance in (rung_stages.AGENT_IS_SILENT, rungs.IS_REFUSED)
     ladder.waits_for = hindrance if needed or ladder.owes_test else None
     ladder.hindered = bool(ladder.waits_for) and (rungs.is_ours(world, node) or not _is_or_will_be_ours(world, node))
     if ladder.request and world.now >= ladder.patience:

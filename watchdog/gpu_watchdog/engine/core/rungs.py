@@ -8,6 +8,7 @@ from gpu_watchdog.model.state import HOLD, SILENT, Action, Ladder, Match, NodeSt
 
 FROM_OUTSIDE: tuple[Action, ...] = ("run", "scheduler_reboot")
 """The steps that the node's agent has no part in."""
+IS_REFUSED = "the bus refuses the node's events"
 
 
 def faults(world: World, name: str) -> list[Match]:
@@ -138,7 +139,7 @@ def hindrance(world: World, name: str) -> str | None:
         return "the node is silenced"
     if node.refused:
         # Unlike a machine that hangs, it may be running jobs, and its agent could not say so.
-        return "the bus refuses the node's events"
+        return IS_REFUSED
     if not node.is_known_whole:
         return "the engine has missed events, or several agents use the node's name"
     return None

@@ -136,12 +136,13 @@ class World:
         self._ids += 1
         return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{self._seed} {self._ids}"))
 
-    def decide(self, data: EventData) -> None:
+    def decide(self, data: EventData) -> Event:
         if node := self.state.nodes.get(data.node):
             data.labels = node.labels
         event = Event.of(data, self.now, self.new_id())
         self.state.unpublished.put(event.id, event)
         self.decided.append((event, self.chain))
+        return event
 
     def enrol(self, name: str, labels: dict[str, str] | None) -> NodeState:
         """The node's record, for editing; created if absent. `labels` are its agent's."""

@@ -84,7 +84,9 @@ class HeartbeatWatch:
         if last.revision != record.revision:
             is_new = node is None and not last.recorded
             is_news = is_new or (is_silent and not refused)
-            if is_news and 0 < len(name) < 254 and (beat := decode(record, Heartbeat)):
+            beat = beat or (decode(record, Heartbeat) if is_news else None)
+            # After a restart or an outage, an agent learns only from its next event that it is still refused.
+            if is_news and beat and 0 < len(name) < 254 and not (node and node.refused and beat.agentseq is None):
                 changes.heard[name] = beat.labels
             if not refused:
                 return _Last(record.revision, now, now, content, compared, recorded=recorded)
