@@ -42,7 +42,7 @@ lint: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed-dev nats-server kubernetes .tools/nvitop
+bench: $(VENV)/installed-dev nats-server kubernetes .tools/debian13 .tools/nvitop
 	PYTHONPATH=tests $(BIN)/python benchmarks/run.py $(ARGS)
 
 .tools/nvitop:

@@ -1,6 +1,7 @@
 """A fleet logs in over TLS, as after a restart of the server: with passwords, with keys, and with tokens."""
 
 import asyncio
+import logging
 import resource
 
 from bench import Row, Stopwatch, bench, cpu_seconds
@@ -35,6 +36,8 @@ async def log_in(configs):
 
 
 async def measure():
+    # asyncio warns each time that nats-py closes a TLS connection.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     async with bench() as b:
         b.server.stop()
